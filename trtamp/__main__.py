@@ -1,0 +1,3 @@
+from trtamp.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Runs the FP32 model on the data, and chooses scales from what it saw."""

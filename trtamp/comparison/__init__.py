@@ -1,0 +1,1 @@
+"""Judges a typed model's outputs against FP32."""

@@ -1,0 +1,71 @@
+"""How often rounding changes a classifier's answer, and what that costs, judged without labels.
+
+Counting changed answers needs thousands of samples. Here every sample's margin to its rivals is set against the
+noise seen on all margins, so each one adds evidence whether or not it flipped.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+_RIVALS = 4
+_Z_95 = 1.645
+
+
+@dataclass(frozen=True)
+class Margins:
+    """One row for each answer, and one column for each of its closest rivals."""
+
+    leads: np.ndarray
+    """How far the FP32 answer is ahead."""
+    noise: np.ndarray
+    """How much the candidate changes that."""
+    confidence: np.ndarray
+    """FP32's probability for its answer."""
+    classes: int
+
+    @classmethod
+    def of(cls, reference: np.ndarray, candidate: np.ndarray) -> Margins:
+        """Both are [answers, classes]: logits, or probabilities."""
+        if reference.min() >= 0 and np.allclose(reference.sum(1), 1, atol=1e-3):
+            reference, candidate = (np.log(np.maximum(each, 1e-7)) for each in (reference, candidate))
+        count = min(_RIVALS + 1, reference.shape[1])
+        best = np.argpartition(reference, -count, axis=1)[:, -count:]
+        best = np.take_along_axis(best, np.argsort(-np.take_along_axis(reference, best, 1), axis=1), 1)
+        top, changed = np.take_along_axis(reference, best, 1), np.take_along_axis(candidate, best, 1)
+        leads = top[:, :1] - top[:, 1:]
+        confidence = 1 / np.exp(reference - top[:, :1]).sum(1)
+        return cls(leads, changed[:, :1] - changed[:, 1:] - leads, confidence, reference.shape[1])
+
+    @classmethod
+    def joined(cls, parts: list[Margins]) -> Margins | None:
+        if len({part.classes for part in parts}) != 1:
+            return None
+        columns = (np.concatenate([getattr(part, name) for part in parts]) for name in ("leads", "noise", "confidence"))
+        return cls(*columns, classes=parts[0].classes)  # type: ignore[misc]
+
+    @property
+    def decisive(self) -> bool:
+        """Whether these behave like class scores: a softmax of them picks a winner."""
+        return float(self.confidence.mean()) >= min(0.75, max(0.25, 2 / self.classes))
+
+    def estimate(self) -> tuple[float, float]:
+        """The expected share of unchanged answers, and of the task score that is kept.
+
+        The score takes FP32's probabilities as the truth: swapping two near-equal classes costs almost nothing.
+        """
+        sizes = np.sort(np.abs(self.noise), axis=None)
+        flips = 0.5 * (1 - np.searchsorted(sizes, self.leads, side="right") / len(sizes))
+        losses = flips * self.confidence[:, None] * -np.expm1(-self.leads)
+        return float(np.prod(1 - flips, axis=1).mean()), float(1 - losses.sum() / self.confidence.sum())
+
+
+def lower_bound(share: float, count: int) -> float:
+    """The least true share that a count supports with 95% confidence: Wilson's bound, or the exact one for all."""
+    if share == 1:
+        return float(0.05 ** (1 / count))
+    spread = _Z_95 * math.sqrt(share * (1 - share) / count + _Z_95**2 / (4 * count**2))
+    return max(0.0, (share + _Z_95**2 / (2 * count) - spread) / (1 + _Z_95**2 / count))

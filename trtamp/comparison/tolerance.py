@@ -1,0 +1,151 @@
+"""What counts as keeping the model's answers."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trtamp.comparison.measures import OutputErrors
+from trtamp.errors import InputError, listed
+from trtamp.numerics import Precision
+
+Check = Callable[[Mapping[str, Any], Mapping[str, Any]], bool]
+"""Given FP32's outputs and the candidate's over all verification samples, says whether the candidate will do."""
+
+ToleranceSpec = str | Iterable[str] | Check | None
+Limits = dict[str, float]
+
+_VALID = {
+    "sqnr": (-math.inf, math.inf),
+    "cosine": (-1, 1),
+    "agreement": (0, 1),
+    "top1-drop": (0, 1),
+    "abs": (0, math.inf),
+    "rel": (0, math.inf),
+}
+_ITEM = re.compile(r"(?:(?P<output>.+):)?\s*(?P<measure>[\w-]+)\s*=\s*(?P<value>[^=:]+)", re.DOTALL)
+
+SCORE_KEPT = 0.99
+VALUES_DB = 20.0
+"""The error is 1% of the output's variance."""
+SCORES_DB = 14.0
+"""Guards a regression that only looks like class scores."""
+SCORES_AGREEMENT = 0.97
+INTEGER_AGREEMENT = 0.99
+HEALTHY_DB: dict[Precision, float] = {"fp32": 60.0, "fp16": 40.0, "bf16": 25.0}
+"""Below this, more than plain rounding is at work, and unseen inputs may fare worse."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    precision: Precision
+    limits: dict[str | None, Limits] = field(default_factory=dict)
+    """By output; under None, for every output. An output with none gets the default."""
+    check: Check | None = None
+    enforced: bool = True
+    text: str = "default"
+
+    @property
+    def is_default(self) -> bool:
+        return self.enforced and not self.limits and self.check is None
+
+    def limits_for(self, name: str, errors: OutputErrors | None = None) -> Limits:
+        """With `errors`, a limit for every output is dropped where this one has no such measure."""
+        general = self.limits.get(None, {})
+        if errors is not None:
+            general = {measure: limit for measure, limit in general.items() if _measured(measure, errors) is not None}
+        return general | self.limits.get(name, {})
+
+    def failures(self, name: str, errors: OutputErrors, close: bool) -> tuple[str, ...]:
+        """`close` is the verdict of the element-wise comparison, where one was asked for."""
+        if errors.broken:
+            return (errors.broken,)
+        limits = self.limits_for(name, errors)
+        if not limits:
+            return () if self.check else _default_failures(errors, self.precision)
+        found = (
+            []
+            if close
+            else [f"some values differ by more than both abs={limits.get('abs', 0):g} and rel={limits.get('rel', 0):g}"]
+        )
+        for measure, limit in limits.items():
+            value = _measured(measure, errors)
+            if value is None:
+                raise InputError(f"The output {name!r} has no {measure} to measure. Choose another measure for it.")
+            if measure not in ("abs", "rel") and (value > limit + 1e-12 if measure == "top1-drop" else value < limit):
+                found.append(f"{measure} is {value:.6g}, and the tolerance is {limit:g}")
+        return tuple(found)
+
+    def require_measurable(self, outputs: Mapping[str, OutputErrors]) -> None:
+        for measure in self.limits.get(None, {}):
+            if all(_measured(measure, errors) is None and not errors.broken for errors in outputs.values()):
+                raise InputError(f"No output of the model has a {measure} to measure. Choose another --tolerance.")
+
+
+def parse_tolerance(spec: ToleranceSpec, precision: Precision, outputs: Sequence[str]) -> Tolerance:
+    if callable(spec):
+        return Tolerance(precision, check=spec, text="a function of the user's")
+    texts = [] if spec is None else [spec] if isinstance(spec, str) or not isinstance(spec, Iterable) else list(spec)
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"A tolerance is text such as 'sqnr=30', or a function; not {spec!r}.")
+    words = [text.strip().lower() for text in texts]
+    if words in ([], ["default"]):
+        return Tolerance(precision)
+    if words == ["none"]:
+        return Tolerance(precision, enforced=False, text="none")
+    limits: dict[str | None, Limits] = {}
+    for text in texts:
+        output = None
+        for item in text.split(","):
+            named, measure, value = _parse_item(item, text)
+            output = named or output  # "boxes:abs=1,rel=0.01" is all about boxes
+            if output is not None and output not in outputs:
+                raise InputError(f"The tolerance {text!r} names {output!r}; the outputs are {listed(outputs)}.")
+            limits.setdefault(output, {})[measure] = value
+    return Tolerance(precision, limits, text=" ".join(texts))
+
+
+def _parse_item(item: str, text: str) -> tuple[str | None, str, float]:
+    found = _ITEM.fullmatch(item.strip())
+    measure = found["measure"].lower().replace("_", "-") if found else ""
+    try:
+        value = float(found["value"]) if found else math.nan
+    except ValueError:
+        value = math.nan
+    if not found or measure not in _VALID or not math.isfinite(value):
+        raise InputError(
+            f"Cannot read the tolerance {text!r}. Write sqnr=30, cosine=0.999, agreement=0.99, top1-drop=0.005 or "
+            "abs=0.01,rel=0.01, each with OUTPUT: before it if you like; or none."
+        )
+    low, high = _VALID[measure]
+    if not low <= value <= high:
+        raise InputError(f"In the tolerance {text!r}, {measure} must lie between {low} and {high}.")
+    return found["output"] and found["output"].strip(), measure, value
+
+
+def _measured(measure: str, errors: OutputErrors) -> float | None:
+    if measure == "top1-drop":
+        return errors.top1 and errors.top1[0] - errors.top1[1]
+    return {"sqnr": errors.sqnr_db, "cosine": errors.cosine, "agreement": errors.agreement}.get(measure, 0.0)
+
+
+def _default_failures(errors: OutputErrors, precision: Precision) -> tuple[str, ...]:
+    floors: list[tuple[str, float | None, float]]
+    if errors.kind == "integers":
+        floors = [("the share of unchanged values", errors.agreement, INTEGER_AGREEMENT)]
+    else:
+        floors = [
+            ("SQNR in dB", errors.sqnr_db, HEALTHY_DB.get(precision, 0.0)),
+            ("SQNR about the mean, in dB,", errors.centred_db, SCORES_DB if errors.kind == "scores" else VALUES_DB),
+            ("SQNR of one group of channels, in dB,", errors.weakest_group_db, VALUES_DB),
+            ("the estimated share of the task score kept", errors.score_kept, SCORE_KEPT),
+            ("the estimated share of unchanged answers", errors.expected_agreement, SCORES_AGREEMENT),
+        ]
+    return tuple(
+        f"{what} is {value:.4g}, below {floor:g}"
+        for what, value, floor in floors
+        if value is not None and value < floor
+    )

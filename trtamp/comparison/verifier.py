@@ -1,0 +1,146 @@
+"""Runs candidates against the FP32 source on the same samples, through Polygraphy's runners."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+from polygraphy.comparator import IterationResult, SimpleCompareFunc
+from polygraphy.logger import G_LOGGER
+
+from trtamp.comparison.measures import ErrorSums, OutputErrors
+from trtamp.comparison.tolerance import Limits, Tolerance
+from trtamp.data.samples import Batch, Samples
+from trtamp.data.spool import Spool
+from trtamp.documents import Record
+from trtamp.errors import InputError
+from trtamp.graph.model import Model, Variable, producer
+from trtamp.graph.operators import Trait, has, is_heavy
+from trtamp.graph.session import RunError
+from trtamp.parallel import in_parallel
+from trtamp.progress import Progress
+from trtamp.simulation.runner import SimulatorRunner
+
+Outputs = dict[str, np.ndarray]
+Origin = Literal["held-out", "calibration", "given", "generated"]
+
+_AFTER_A_HEAD = {"Softmax", "LogSoftmax", "Cast", "GlobalAveragePool", "ReduceMean", "Resize", "BatchNormalization"}
+
+
+class Verification(Record):
+    method: Literal["simulated"] = "simulated"
+    samples: int
+    data: Origin
+    """Whether the samples were kept out of calibration, were used for it, may have been, or were made up."""
+    tolerance: str
+    passed: bool | None
+    """None where the tolerance is "none"."""
+    failures: tuple[str, ...]
+    outputs: dict[str, OutputErrors]
+
+
+class Verifier:
+    """Runs the source once and keeps its outputs on disk."""
+
+    def __init__(
+        self,
+        source: Model,
+        samples: Samples,
+        origin: Origin,
+        tolerance: Tolerance,
+        labels: np.ndarray | None,
+        progress: Progress,
+    ) -> None:
+        self.samples, self.tolerance = samples, tolerance
+        self._origin, self._labels, self._progress = origin, labels, progress
+        self._heads = {each.name: _is_head(each) for each in source.outputs}
+        self._reference = Spool()
+        for batch, outputs in self._run(source, "reference", rounding=False):
+            for name, array in outputs.items():
+                if origin != "generated" and array.dtype.kind == "f" and np.isnan(array).any():
+                    raise InputError(
+                        f"The FP32 model itself gives NaN in {name!r} for the batch that starts at sample "
+                        f"{batch.positions[0]}, so there is nothing to compare with. Check that batch and the model."
+                    )
+            self._reference.append(outputs)
+
+    def judge(self, candidate: Model, stage: str = "verify") -> Verification:
+        tolerance = self.tolerance
+        sums = {name: ErrorSums(head) for name, head in self._heads.items()}
+        close = dict.fromkeys(sums, True)
+        kept: list[tuple[Outputs, Outputs]] = []
+        crash: tuple[str, ...] = ()
+        try:
+            for (batch, actual), expected in zip(
+                self._run(candidate, stage, rounding=True), self._reference, strict=True
+            ):
+                labels = None if self._labels is None else self._labels.take(batch.positions, mode="clip")
+                for name, reference in expected.items():
+                    sums[name].add(reference, actual[name], len(batch.positions), labels)
+                    close[name] = close[name] and _is_close(reference, actual[name], tolerance.limits_for(name))
+                kept += [(expected, actual)] if tolerance.check else []
+        except RunError as error:  # FP32 ran on these inputs, so rounding has moved an index or a shape
+            crash = (str(error),)
+        outputs = {name: each.result() for name, each in sums.items()}
+        if not crash:
+            tolerance.require_measurable(outputs)
+            outputs = {
+                name: each.replace(failures=tolerance.failures(name, each, close[name]))
+                for name, each in outputs.items()
+            }
+        failures = crash or tuple(f"in {name!r}, {text}" for name, each in outputs.items() for text in each.failures)
+        if tolerance.check and not failures and not tolerance.check(*map(_joined, zip(*kept, strict=True))):
+            failures = ("the tolerance function returned false",)
+        return Verification(
+            samples=self.samples.count,
+            data=self._origin,
+            tolerance=tolerance.text,
+            passed=not failures if tolerance.enforced else None,
+            failures=failures,
+            outputs=outputs,
+        )
+
+    def _run(self, model: Model, stage: str, rounding: bool) -> Iterator[tuple[Batch, Outputs]]:
+        gc.collect()  # graphs are cycles, and an earlier candidate's still holds its weights
+        with (
+            self._progress.stage(stage, self.samples.count) as advance,
+            SimulatorRunner(model, self.samples.calls, rounding) as runner,
+        ):
+            for batch, outputs in in_parallel(
+                lambda batch: (batch, runner.infer(batch.feed, check_inputs=False)), self.samples, runner.workers
+            ):
+                advance(len(batch.positions))
+                yield batch, outputs
+
+
+def _is_head(output: Variable) -> bool:
+    """Whether the output comes straight from a linear layer, as class scores do and embeddings seldom do."""
+    node = producer(output)
+    while node is not None and not is_heavy(node):
+        variables = [each for each in node.inputs[: 2 if node.op == "Add" else 1] if isinstance(each, Variable)]
+        if len(variables) != 1 or not (node.op in _AFTER_A_HEAD or node.op == "Add" or has(node, Trait.MOVES)):
+            return False
+        node = producer(variables[0])
+    return node is not None
+
+
+def _is_close(reference: np.ndarray, candidate: np.ndarray, limits: Limits) -> bool:
+    """Polygraphy's element-wise check, so that abs and rel mean what its --atol and --rtol do."""
+    if not ({"abs", "rel"} & set(limits)) or not reference.size or reference.dtype.kind not in "fiub":
+        return True
+    compare = SimpleCompareFunc(atol=limits.get("abs", 0.0), rtol=limits.get("rel", 0.0), infinities_compare_equal=True)
+    # It divides by its second argument.
+    results = (IterationResult({"output": np.atleast_1d(each)}) for each in (candidate, reference))
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
+        return bool(compare(*results)["output"])
+
+
+def _joined(batches: tuple[Outputs, ...]) -> dict[str, np.ndarray | list[np.ndarray]]:
+    """Each output over all batches: one array if the batches can be joined, or else a list of them."""
+    columns = {name: [np.atleast_1d(batch[name]) for batch in batches] for name in batches[0]}
+    return {
+        name: np.concatenate(parts) if len({part.shape[1:] for part in parts}) == 1 else parts
+        for name, parts in columns.items()
+    }

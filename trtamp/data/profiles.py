@@ -1,0 +1,167 @@
+"""Optimization profiles: the input shapes that an engine accepts, as given or as found from the data."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trtamp.data.layout import Feed, batched_inputs, declared_text, fits
+from trtamp.errors import InputError, listed, suggestion
+from trtamp.graph.model import Variable
+from trtamp.plan import Profile, Shape, ShapeRange, shape_text
+from trtamp.ranges import SeenShapes
+
+ShapeSpecs = str | Iterable[str] | Mapping[str, Any]
+DEFAULT_BATCHES = (1, 8, 32)
+
+_SHAPE = r"(?:scalar|\d{1,9}(?:\s*[xX\u00d7]\s*\d{1,9})*)"
+Axis = tuple[str, int]
+
+
+def parse_profiles(specs: ShapeSpecs, inputs: Sequence[Variable]) -> list[Profile]:
+    """Read `NAME:MIN,OPT,MAX` or `NAME:SHAPE` texts. A name that is given again starts another profile."""
+    if isinstance(specs, Mapping):
+        specs = [f"{name}:{_as_text(shapes)}" for name, shapes in specs.items()]
+    profiles: list[Profile] = []
+    for spec in [specs] if isinstance(specs, str) else specs:
+        name, _, text = spec.rpartition(":")
+        parts = [part.strip() for part in text.split(",")]
+        if not name or len(parts) not in (1, 3) or not all(re.fullmatch(_SHAPE, part) for part in parts):
+            raise InputError(f"Cannot read the shape {spec!r}. Write NAME:MIN,OPT,MAX, as in x:1x3x8,4x3x8,32x3x8.")
+        shapes = [tuple(map(int, re.findall(r"\d+", part))) for part in parts] * (3 // len(parts))
+        name = name.strip().strip("'")
+        if not profiles or name in profiles[-1]:
+            profiles.append({})
+        profiles[-1][name] = ShapeRange(min=shapes[0], opt=shapes[1], max=shapes[2])
+    check_profiles(profiles, inputs)
+    return profiles
+
+
+def check_profiles(profiles: Iterable[Profile], inputs: Sequence[Variable]) -> None:
+    by_name = {each.name: each for each in inputs}
+    for name, span in (entry for profile in profiles for entry in profile.items()):
+        if name not in by_name:
+            hint = suggestion(name, by_name) or f" The inputs are {listed(by_name)}."
+            raise InputError(f"A shape is given for {name!r}, which is not an input of the model.{hint}")
+        shapes = (span.min, span.opt, span.max)
+        if len(set(map(len, shapes))) > 1 or not all(fits(shape, by_name[name].shape) for shape in shapes):
+            raise InputError(f"The shapes {span} do not fit {name!r}, which is {declared_text(by_name[name])}.")
+        if not all(low <= usual <= high for low, usual, high in zip(*shapes, strict=True)):
+            raise InputError(f"The shapes {span} for {name!r} are out of order. Give MIN, then OPT, then MAX.")
+
+
+def from_trtexec(smallest: str | None, usual: str | None, largest: str | None) -> list[str]:
+    """Turn trtexec's --minShapes, --optShapes and --maxShapes into `NAME:MIN,OPT,MAX` texts."""
+    tables = [
+        dict(item.rpartition(":")[::2] for item in text.split(",")) if text else {}
+        for text in (smallest, usual, largest)
+    ]
+    specs = []
+    for name in dict.fromkeys(name for table in tables for name in table):
+        middle = tables[1].get(name) or tables[2].get(name) or tables[0][name]
+        specs.append(f"{name}:{tables[0].get(name, middle)},{middle},{tables[2].get(name, middle)}")
+    return specs
+
+
+def is_dynamic(variable: Variable) -> bool:
+    return variable.shape is None or not all(isinstance(size, int) for size in variable.shape)
+
+
+def default_profile(
+    inputs: Sequence[Variable],
+    seen: SeenShapes,
+    feed: Feed | None,
+    accepts: Callable[[Feed], bool],
+    batches: tuple[int, int, int],
+) -> Profile:
+    """The batch axis gets `batches`. Another axis runs from the least that the model accepts to the most seen.
+
+    `feed` is one sample to try sizes with. An input is left out if it has a free axis whose sizes are unknown.
+    """
+    batched = batched_inputs(inputs)
+    smallest = _smallest_sizes(inputs, batched, seen, feed, accepts) if feed and seen else {}
+    profile = {}
+    for variable in filter(is_dynamic, inputs):
+        name = variable.name
+        low, high = seen.get(name, (variable.shape, variable.shape))
+        if low is None or high is None:
+            continue
+        sizes = [
+            (smallest.get((name, axis), least), most, most)
+            for axis, (least, most) in enumerate(zip(low, high, strict=True))
+        ]
+        if name in batched and sizes and (name not in seen or high[0] == 1):
+            sizes[0] = batches
+        if sizes and all(isinstance(most, int) for _, _, most in sizes):
+            profile[name] = ShapeRange(**dict(zip(("min", "opt", "max"), zip(*sizes, strict=True), strict=True)))
+    return profile
+
+
+def resized(feed: Feed, sizes: Mapping[Axis, int]) -> Feed:
+    """Cut or repeat a feed along some axes."""
+    feed = dict(feed)
+    for (name, axis), size in sizes.items():
+        if axis < feed[name].ndim and (length := feed[name].shape[axis]):
+            feed[name] = feed[name].take(np.arange(size) % length, axis)
+    return feed
+
+
+def separate_dimensions(
+    inputs: Sequence[Variable], profiles: Iterable[Profile], feed_shapes: Iterable[Sequence[Shape]]
+) -> list[str]:
+    """Rename input dimensions that share a name and not a size: TensorRT would force them to be equal."""
+    cases = [dict(zip((each.name for each in inputs), shapes, strict=True)) for shapes in feed_shapes]
+    for profile in profiles:
+        cases += [{name: getattr(span, end) for name, span in profile.items()} for end in ("min", "opt", "max")]
+    named = [
+        (each, axis, size) for each in inputs for axis, size in enumerate(each.shape or ()) if isinstance(size, str)
+    ]
+    first_sizes: dict[tuple[str, int], int] = {}
+    renamed = []
+    for variable, axis, symbol in named:
+        sizes = {index: case[variable.name][axis] for index, case in enumerate(cases) if variable.name in case}
+        if any(first_sizes.get((symbol, index), size) != size for index, size in sizes.items()):
+            variable.shape = [*variable.shape[:axis], f"{variable.name}_dim{axis}", *variable.shape[axis + 1 :]]
+            renamed.append(symbol)
+        else:
+            first_sizes |= {(symbol, index): size for index, size in sizes.items()}
+    return list(dict.fromkeys(renamed))
+
+
+def _smallest_sizes(
+    inputs: Sequence[Variable],
+    batched: set[str],
+    seen: SeenShapes,
+    feed: Feed,
+    accepts: Callable[[Feed], bool],
+) -> dict[Axis, int]:
+    # Axes that were always as long as each other may have to be, so they shrink together.
+    groups: dict[tuple[int, int], list[Axis]] = {}
+    for variable in inputs:
+        low, high = seen[variable.name]
+        for axis, sizes in enumerate(zip(low, high, strict=True)):
+            free = variable.shape is None or not isinstance(variable.shape[axis], int)
+            if free and sizes[0] and not (axis == 0 and variable.name in batched and sizes[1] == 1):
+                groups.setdefault(sizes, []).append((variable.name, axis))
+    found = {axis: least for (least, _), axes in groups.items() for axis in axes}
+    for (least, _), axes in groups.items():
+
+        def works(size: int, axes: list[Axis] = axes) -> bool:
+            return accepts(resized(feed, found | dict.fromkeys(axes, size)))
+
+        good = next((size for size in (2**power for power in range(least.bit_length())) if works(size)), least)
+        bad = good // 2
+        while good - bad > 1:
+            middle = (good + bad) // 2
+            good, bad = (middle, bad) if works(middle) else (good, middle)
+        found.update(dict.fromkeys(axes, good))
+    return found
+
+
+def _as_text(shapes: Any) -> str:
+    if isinstance(shapes, str):
+        return shapes
+    return ",".join(map(shape_text, shapes if len(shapes) and np.ndim(shapes[0]) else [shapes]))

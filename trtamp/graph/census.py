@@ -1,0 +1,41 @@
+"""Counts a model's nodes by operator and type."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+import onnx_graphsurgeon as gs
+
+from trtamp.graph.model import Model, Node, producer
+from trtamp.graph.operators import is_heavy
+from trtamp.numerics import FLOAT_NAMES
+
+Census = dict[str, dict[str, int]]
+
+
+def type_of(node: Node) -> str:
+    """The type of a node's first float input, or of its output if it has no input; else "other"."""
+    makers = [producer(tensor) for tensor in node.inputs[:2]]
+    if is_heavy(node) and all(maker and maker.kind == "DequantizeLinear" for maker in makers):
+        return str(node.inputs[0].inputs[0].inputs[0].dtype)
+    tensors = node.inputs or node.outputs
+    return next((FLOAT_NAMES[tensor.dtype] for tensor in tensors if tensor.dtype in FLOAT_NAMES), "other")
+
+
+def census(nodes: Iterable[Node]) -> Census:
+    counts: dict[str, Counter[str]] = {}
+    for node in nodes:
+        counts.setdefault(node.kind, Counter())[type_of(node)] += 1
+    return {kind: dict(sorted(counts[kind].items())) for kind in sorted(counts)}
+
+
+def census_by_graph(model: Model) -> dict[str, Census]:
+    """The main graph under "", and each subgraph under `node/attribute`."""
+    bodies = {
+        f"{node.name}/{key}": census(value.nodes)
+        for node in model.nodes()
+        for key, value in node.attrs.items()
+        if isinstance(value, gs.Graph)
+    }
+    return {"": census(model.graph.nodes)} | bodies

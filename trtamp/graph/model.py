@@ -1,0 +1,198 @@
+"""The in-memory model, and the small edits that every stage shares.
+
+Every stage may rely on these: nodes are in topological order; node and tensor names are unique across all
+subgraphs; weights are `gs.Constant`s over NumPy arrays that nobody writes to; and each output of a subgraph is
+made by a node of that subgraph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+KEEP_MARK = "trtamp.keep"
+"""The key in a node's `metadata_props` whose value pins the node's type."""
+
+
+class Variable(gs.Variable):
+    """`dtype` is None where it is unknown or the value is no tensor."""
+
+    declared: onnx.ValueInfoProto | None = None
+    """What the source said of it, for the parts that graphsurgeon drops: doc strings and non-tensor types."""
+
+
+class Node(gs.Node):
+    doc_string = ""
+    metadata: tuple[tuple[str, str], ...] = ()
+    sources: tuple[str, ...] = ()
+    """Names of other source nodes that this one stands for: those folded into it, or the call it came from."""
+
+    # graphsurgeon compares nodes field by field, which makes every rewiring slow.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    @property
+    def kind(self) -> str:
+        """The operator's name, qualified unless it is a standard one."""
+        return f"{self.domain}.{self.op}" if self.domain else self.op
+
+    @property
+    def bodies(self) -> list[gs.Graph]:
+        return [value for value in self.attrs.values() if isinstance(value, gs.Graph)]
+
+    def operand(self, slot: int) -> gs.Tensor | None:
+        return self.inputs[slot] if slot < len(self.inputs) and self.inputs[slot].name else None
+
+    def constant(self, slot: int) -> np.ndarray | None:
+        operand = self.operand(slot)
+        return operand.values if isinstance(operand, gs.Constant) else None
+
+    def set_operand(self, slot: int, tensor: gs.Tensor) -> None:
+        self.inputs.extend([Variable("") for _ in range(slot + 1 - len(self.inputs))])
+        self.inputs[slot] = tensor
+
+    def inherit(self, other: Node) -> None:
+        """Stand for `other` too, so that its marks and the pins on its name apply here."""
+        self.sources += tuple(name for name in (other.name, *other.sources) if name != self.name)
+        self.metadata = tuple((dict(other.metadata) | dict(self.metadata)).items())
+        self.doc_string = self.doc_string or other.doc_string
+
+
+class Names:
+    """Hands out names that nothing else has."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._suffixes: dict[str, int] = {}
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._suffixes[wanted] = self._suffixes.get(wanted, 0) + 1
+            name = f"{wanted}_{self._suffixes[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    graph: gs.Graph
+    header: onnx.ModelProto
+    """Everything but the graph's contents: opsets, metadata, doc strings."""
+    digest: str = ""
+    """SHA-256 of the source and its external data."""
+    libraries: tuple[str, ...] = ()
+    """ONNX Runtime libraries with its custom operators."""
+
+    @property
+    def opset(self) -> int:
+        return next((entry.version for entry in self.header.opset_import if not entry.domain), 0)
+
+    @property
+    def inputs(self) -> list[Variable]:
+        return self.graph.inputs
+
+    @property
+    def outputs(self) -> list[Variable]:
+        return self.graph.outputs
+
+    def graphs(self) -> list[gs.Graph]:
+        return [self.graph, *(body for node in self.nodes() for body in node.bodies)]
+
+    def nodes(self) -> list[Node]:
+        return list(walk(self.graph))
+
+    def tensors(self) -> dict[str, gs.Tensor]:
+        found = [tensor for graph in self.graphs() for tensor in graph.inputs]
+        found += [tensor for node in self.nodes() for side in (node.inputs, node.outputs) for tensor in side]
+        return {tensor.name: tensor for tensor in found if tensor.name}
+
+    def constants(self) -> list[gs.Constant]:
+        return [tensor for tensor in self.tensors().values() if isinstance(tensor, gs.Constant)]
+
+    def weight_bytes(self) -> int:
+        return sum(constant.values.nbytes for constant in self.constants())
+
+    def exported(self) -> set[str]:
+        """Names of the tensors that leave the graph or a subgraph."""
+        return {tensor.name for graph in self.graphs() for tensor in graph.outputs}
+
+    def copy(self) -> Model:
+        """A model to edit freely. It shares this one's arrays."""
+        header = onnx.ModelProto()
+        header.CopyFrom(self.header)
+        return replace(self, graph=_copy_graph(self.graph, {}), header=header)
+
+
+class Builder:
+    """Makes uniquely named nodes and tensors for a model. The caller puts `take()` where the nodes belong."""
+
+    def __init__(self, model: Model) -> None:
+        self.tensor_names = Names(model.tensors())
+        self.node_names = Names(node.name for node in model.nodes())
+        self._made: list[Node] = []
+
+    def constant(self, name: str, values: Any) -> gs.Constant:
+        return gs.Constant(self.tensor_names.fresh(name), np.asarray(values))
+
+    def variable(self, name: str, dtype: np.dtype | None = None, shape: Any = None) -> Variable:
+        return Variable(self.tensor_names.fresh(name), dtype, shape)
+
+    def add(self, op: str, inputs: Sequence[gs.Tensor], output: Variable | str, **attrs: Any) -> Variable:
+        tensor = self.variable(output) if isinstance(output, str) else output
+        self._made.append(Node(op, self.node_names.fresh(f"{tensor.name}/{op}"), attrs, list(inputs), [tensor]))
+        return tensor
+
+    def cast(self, tensor: gs.Tensor, output: Variable) -> Variable:
+        return self.add("Cast", [tensor], output, to=onnx.helper.np_dtype_to_tensor_dtype(output.dtype))
+
+    def take(self) -> list[Node]:
+        made, self._made = self._made, []
+        return made
+
+
+def walk(graph: gs.Graph) -> Iterator[Node]:
+    """Every node in topological order. A control-flow node comes after the nodes of its bodies."""
+    for node in graph.nodes:
+        for body in node.bodies:
+            yield from walk(body)
+        yield node
+
+
+def producer(tensor: gs.Tensor) -> Node | None:
+    return tensor.inputs[0] if tensor.inputs else None
+
+
+def redirect(old: gs.Tensor, new: gs.Tensor) -> None:
+    """Make every reader of `old` read `new`."""
+    for reader in list(old.outputs):
+        for slot, operand in enumerate(reader.inputs):
+            if operand is old:
+                reader.inputs[slot] = new
+
+
+def _copy_graph(graph: gs.Graph, copies: dict[int, gs.Tensor]) -> gs.Graph:
+    def twin(tensor: gs.Tensor) -> gs.Tensor:
+        if id(tensor) not in copies:
+            if isinstance(tensor, gs.Constant):
+                copies[id(tensor)] = gs.Constant(tensor.name, tensor.values)
+            else:
+                copies[id(tensor)] = Variable(tensor.name, tensor.dtype, tensor.shape)
+                copies[id(tensor)].declared = tensor.declared
+        return copies[id(tensor)]
+
+    nodes = []
+    for node in graph.nodes:
+        attrs = {
+            key: _copy_graph(value, copies) if isinstance(value, gs.Graph) else value
+            for key, value in node.attrs.items()
+        }
+        inputs, outputs = list(map(twin, node.inputs)), list(map(twin, node.outputs))
+        nodes.append(Node(node.op, node.name, attrs, inputs, outputs, node.domain))
+        nodes[-1].inherit(node)
+    return gs.Graph(nodes, list(map(twin, graph.inputs)), list(map(twin, graph.outputs)), graph.name, graph.doc_string)

@@ -1,0 +1,118 @@
+"""Runs a model on ONNX Runtime, which reads the weights where they already are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from trtamp.errors import InputError, MachineError, listed, one_line
+from trtamp.graph.exporter import raw_bytes, skeleton
+from trtamp.graph.model import Model
+from trtamp.graph.operators import Trait, has
+from trtamp.parallel import core_count
+
+LARGE_MODEL = 2**30
+"""Past this many bytes of weights, memory counts for more than speed."""
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_NEWEST_SAFE_IR = 10  # ONNX Runtime refuses a newer number than it knows, whatever the model holds
+
+
+class RunError(InputError):
+    """The model loads, and fails on these inputs."""
+
+
+class CustomOperatorError(InputError):
+    """ONNX Runtime has no implementation of one of the model's custom operators."""
+
+
+class Session:
+    """Safe to run from `workers` threads at once. One call per core beats one call spread over the cores."""
+
+    def __init__(
+        self, model: Model, batches: int = 1, *, optimize: bool = True, gpu: bool = False, lean: bool = False
+    ) -> None:
+        """`batches` is how many calls there will be. `lean` makes no second copy of any weight."""
+        proto, weights = skeleton(model)
+        proto.ir_version = min(proto.ir_version, _NEWEST_SAFE_IR)
+        lean = lean or not optimize or model.weight_bytes() > LARGE_MODEL
+        gpu = gpu and CUDA in ort.get_available_providers()
+        in_order = any(has(node, Trait.RANDOM) for node in model.nodes())
+        self.workers = 1 if lean or in_order else max(1, min(core_count(), batches, 2 if gpu else batches))
+        self._buffers = [raw_bytes(constant.values) for constant in weights.values()]
+        options = _options(core_count() // self.workers, optimize, lean)
+        options.add_external_initializers_from_files_in_memory(
+            list(weights), self._buffers, [buffer.nbytes for buffer in self._buffers]
+        )
+        with _loading(model):
+            for library in model.libraries:
+                options.register_custom_ops_library(library)
+            self.native = ort.InferenceSession(
+                proto.SerializeToString(),
+                options,
+                providers=[(CUDA, {"use_tf32": "0"}), CPU] if gpu else [CPU],
+                disabled_optimizers=["ConstantFolding"] if lean else [],
+            )
+        self.provider: str = self.native.get_providers()[0]
+
+    def run(self, feed: Mapping[str, np.ndarray], outputs: Sequence[str] | None = None) -> list[Any]:
+        with _running(feed):
+            return self.native.run(outputs, feed)
+
+
+@contextmanager
+def _running(feed: Mapping[str, np.ndarray]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+        if isinstance(error, MemoryError) or "Failed to allocate" in str(error) or "bad_alloc" in str(error):
+            raise MachineError(
+                f"There is too little memory to run the model on {shapes}. Use smaller inputs."
+            ) from error
+        raise RunError(
+            f"The model fails on the inputs {shapes}: {one_line(error)}. Check the data's shapes and values."
+        ) from error
+
+
+@contextmanager
+def _loading(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        custom = sorted({node.kind for node in model.nodes() if node.domain and node.op in str(error)})
+        if custom:
+            raise CustomOperatorError(
+                f"ONNX Runtime cannot run the custom operator {listed(custom)}: {one_line(error)}. Give its library "
+                "with --ort-library, or cut the graph before it with --outputs."
+            ) from error
+        raise InputError(
+            f"ONNX Runtime cannot load the model: {one_line(error)}. Export the model again, or cut the graph "
+            "before that node with --outputs."
+        ) from error
+
+
+def _options(threads: int, optimize: bool, lean: bool) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    # In the graph's own order, a tensor is measured or widened right where it is needed and then freed.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    # Buffers are otherwise shared by the names of their dimensions, which exporters get wrong.
+    options.enable_mem_reuse = False
+    options.enable_mem_pattern = False
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    for key, value in {
+        "session.use_external_initializer_file_buffers_directly": True,
+        "session.disable_quant_qdq": True,  # fused integer kernels round differently from TensorRT
+        "session.allow_released_opsets_only": False,
+        "session.intra_op.allow_spinning": False,
+        "session.disable_prepacking": lean,
+    }.items():
+        options.add_session_config_entry(key, str(int(value)))
+    return options

@@ -1,0 +1,1 @@
+"""Carries out a plan: Casts, Q/DQ and stored weights. Nothing here decides."""

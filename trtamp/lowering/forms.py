@@ -1,0 +1,108 @@
+"""The forms in which a tensor is made and read, and the nodes and constants that convert between them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtamp import numerics
+from trtamp.graph.model import Builder, Variable
+from trtamp.numerics import DTYPES, FLOAT_NAMES, FP32, MASK_FLOOR, FloatType
+from trtamp.plan import Quantizer
+
+_LARGEST_FP16_SHIFT = 14
+
+
+@dataclass(frozen=True)
+class Form:
+    type: FloatType
+    shift: int = 0
+    floored: bool = False
+    quantizer: Quantizer | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return DTYPES[self.type]
+
+    @property
+    def label(self) -> str:
+        parts = [
+            self.type,
+            f"shift{self.shift}" * bool(self.shift),
+            "floored" * self.floored,
+            "dq" * bool(self.quantizer),
+        ]
+        return "_".join(filter(None, parts))
+
+
+WIDE = Form("fp32")
+
+
+class Variants:
+    """One tensor in each form that is asked for. Each is made once, whoever reads it."""
+
+    def __init__(self, name: str, made: gs.Tensor, form: Form, builder: Builder) -> None:
+        self._name, self._source, self._form, self._builder = name, made, form, builder
+        self.forms = {form: made}
+
+    def get(self, form: Form, fold: bool = False) -> gs.Tensor:
+        """With `fold`, a constant is converted now rather than by a Cast."""
+        if form not in self.forms:
+            offline = isinstance(self._source, gs.Constant) and (fold or form != Form(form.type))
+            self.forms[form] = self._stored(form) if offline else self._computed(form)
+        return self.forms[form]
+
+    def _computed(self, form: Form) -> gs.Tensor:
+        builder, made = self._builder, self._form
+        result = self._variable(form.label, form.dtype)
+        if form.quantizer:
+            scale, zero = self._scale(numerics.stored_scale(np.asarray(form.quantizer.scale), form.dtype))
+            floats = self.get(replace(form, quantizer=None))
+            integers = builder.add("QuantizeLinear", [floats, scale, zero], self._variable("q", np.dtype(np.int8)))
+            return builder.add("DequantizeLinear", [integers, scale, zero], result)
+        if form.floored:
+            floor = builder.constant(f"{self._name}/floor", np.float32(MASK_FLOOR))
+            return builder.cast(builder.add("Max", [self.get(WIDE), floor], self._variable("floored", FP32)), result)
+        if form.shift == made.shift:
+            return builder.cast(self._source, result)
+        if form.type == made.type and abs(form.shift - made.shift) <= _LARGEST_FP16_SHIFT:
+            return self._times(self._source, made.shift - form.shift, result)
+        if form.type == "fp32":
+            return self._times(self.get(Form("fp32", made.shift)), made.shift - form.shift, result)
+        return builder.cast(self.get(Form("fp32", form.shift)), result)
+
+    def _stored(self, form: Form) -> gs.Tensor:
+        values, builder = self._source.values, self._builder
+        if quantizer := form.quantizer:
+            wanted = quantizer.scale
+            if wanted is None:
+                wanted = numerics.peaks(values, quantizer.axis) / numerics.INT8_MAX
+            scales = numerics.stored_scale(np.asarray(wanted), form.dtype)
+            integers = numerics.quantize(values, numerics.along(scales, quantizer.axis, values.ndim))
+            inputs = [builder.constant(f"{self._name}/int8", integers), *self._scale(scales)]
+            axis = {} if quantizer.axis is None else {"axis": quantizer.axis}
+            return builder.add("DequantizeLinear", inputs, self._variable(form.label, form.dtype), **axis)
+        if form.shift:
+            values = np.ldexp(numerics.amp_cast(values, FP32), -form.shift)
+        if form.floored:
+            values = np.maximum(numerics.amp_cast(values, FP32), np.float32(MASK_FLOOR))
+        return builder.constant(f"{self._name}/{form.label}", numerics.amp_cast(np.asarray(values), form.dtype))
+
+    def _scale(self, scales: np.ndarray) -> tuple[gs.Constant, gs.Constant]:
+        # With no zero point, ONNX means uint8 and TensorRT means int8.
+        zero = self._builder.constant(f"{self._name}/zero_point", np.zeros(scales.shape, np.int8))
+        return self._builder.constant(f"{self._name}/scale", scales), zero
+
+    def _times(self, tensor: gs.Tensor, exponent: int, result: Variable) -> Variable:
+        factor = self._builder.constant(f"{self._name}/factor", np.asarray(2.0**exponent, result.dtype))
+        return self._builder.add("Mul", [tensor, factor], result)
+
+    def _variable(self, label: str, dtype: np.dtype) -> Variable:
+        shape = self._source.shape
+        return self._builder.variable(f"{self._name}/{label}", dtype, None if shape is None else list(shape))
+
+
+def form_of(tensor: gs.Tensor) -> Form:
+    return Form(FLOAT_NAMES[tensor.dtype])

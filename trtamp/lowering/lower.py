@@ -1,0 +1,95 @@
+"""Applies a plan to a copy of the model."""
+
+from __future__ import annotations
+
+import onnx_graphsurgeon as gs
+
+from trtamp.graph.model import Builder, Model, Node, producer
+from trtamp.graph.signature import signature_of
+from trtamp.lowering.forms import Form, Variants, form_of
+from trtamp.numerics import FLOAT_NAMES, amp_cast
+from trtamp.plan import Decision, Plan
+
+
+def lower(source: Model, plan: Plan) -> Model:
+    """The typed model. Inputs and outputs keep their names, and so does each tensor's copy in its source type."""
+    model = source.copy()
+    builder = Builder(model)
+    _apply_edits(model, plan, builder)
+    tensors = {name: tensor for name, tensor in model.tensors().items() if tensor.dtype in FLOAT_NAMES}
+    interface = {each.name: Form(plan.io_type) for each in (*model.inputs, *model.outputs) if plan.io_type}
+    made = {name: form_of(tensor) for name, tensor in tensors.items()}
+    made |= {each.name: interface[each.name] for each in model.inputs if each.name in interface}
+    reads: dict[str, list[tuple[Node, int, Form]]] = {name: [] for name in tensors}
+    for node in model.nodes():
+        forms = {slot: form_of(each) for slot, each in enumerate(node.inputs) if each.name in tensors}
+        if (decision := plan.nodes.get(node.name)) and (signature := signature_of(node, model.opset)):
+            forms |= {slot: _read_form(decision, slot) for slot in signature.inputs}
+            result = Form(decision.computes_in, decision.output_shift if decision.type == "fp16" else 0)
+            made |= {node.outputs[slot].name: result for slot in signature.outputs}
+        for slot, form in forms.items():
+            reads[node.inputs[slot].name].append((node, slot, form))
+
+    graphs = model.graphs()
+    owners = {each.name: graph for graph in graphs for each in graph.inputs}
+    exports: dict[str, list[tuple[gs.Graph, int]]] = {}
+    for graph in graphs:
+        for index, output in enumerate(graph.outputs):
+            exports.setdefault(output.name, []).append((graph, index))
+    # Conversions follow the node that makes their tensor, or open the graph that owns it.
+    inserted: dict[int, list[Node]] = {}
+    for name, tensor in tensors.items():
+        named = interface.get(name, form_of(tensor))
+        if isinstance(tensor, gs.Variable):
+            tensor.dtype = made[name].dtype
+        variants = Variants(name, tensor, made[name], builder)
+        # A weight that is read in its own type stays so, and is never rounded and widened again.
+        fold = plan.narrow_weights and not any(form == made[name] for _, _, form in reads[name])
+        for node, slot, form in reads[name]:
+            if (variant := variants.get(form, fold)) is not tensor:
+                node.inputs[slot] = variant
+        for graph, index in exports.get(name, ()):
+            graph.outputs[index] = variants.get(named)
+        _hand_over_name(tensor, made[name], variants, named, builder)
+        anchor = producer(tensor) or owners.get(name, model.graph)
+        inserted.setdefault(id(anchor), []).extend(builder.take())
+    for graph in graphs:
+        following = (each for node in graph.nodes for each in (node, *inserted.get(id(node), ())))
+        graph.nodes = [*inserted.get(id(graph), ()), *following]
+    return model
+
+
+def _read_form(decision: Decision, slot: int) -> Form:
+    if slot in decision.fp32_inputs:
+        return Form("fp32")
+    if decision.type == "fp16":
+        return Form("fp16", decision.input_shifts.get(slot, 0), slot in decision.mask_inputs)
+    quantizers = decision.quantizers if decision.type == "int8" else ()
+    quantizer = next((each.replace(input=0) for each in quantizers if each.input == slot), None)
+    return Form(decision.computes_in, quantizer=quantizer)
+
+
+def _hand_over_name(tensor: gs.Tensor, made: Form, variants: Variants, named: Form, builder: Builder) -> None:
+    """Give the tensor's name to the variant that means what the name meant."""
+    heir = variants.forms.get(named, tensor)
+    if isinstance(tensor, gs.Constant) and not tensor.outputs:
+        stored = [each for form, each in variants.forms.items() if form == Form(form.type) and each is not tensor]
+        if stored and isinstance(stored[0], gs.Constant):
+            stored[0].name = tensor.name
+    elif heir is not tensor or made.shift:
+        name, tensor.name = tensor.name, builder.tensor_names.fresh(f"{tensor.name}/{made.label}")
+        if heir is not tensor:
+            heir.name, heir.declared, tensor.declared = name, tensor.declared, None
+
+
+def _apply_edits(model: Model, plan: Plan, builder: Builder) -> None:
+    nodes = {node.name: node for node in model.nodes()} if plan.edits else {}
+    for edit, values in zip(plan.edits, plan.edit_values, strict=True):
+        node = nodes[edit.node]
+        if not edit.only_quantized or plan.nodes[edit.node].type == "int8":
+            old = node.operand(edit.input)
+            values = amp_cast(values, (node.inputs[0] if old is None else old).dtype)
+            if old is not None and len(old.outputs) == 1:
+                old.values = values
+            else:
+                node.set_operand(edit.input, builder.constant(f"{node.name}/input{edit.input}", values))

@@ -1,0 +1,59 @@
+"""Moves a model to another opset with ONNX's version converter, and restores what that loses."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx.version_converter
+
+from trtamp.errors import InputError, one_line
+from trtamp.graph.exporter import skeleton
+from trtamp.graph.importer import import_model
+from trtamp.graph.inference import infer_types
+from trtamp.graph.model import Model, Names
+from trtamp.graph.weights import WeightReader
+
+_SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
+
+
+def convert_opset(model: Model, opset: int) -> Model:
+    """A new model, or `model` itself if it has that opset. Raises InputError where ONNX has no conversion."""
+    if model.opset == opset:
+        return model
+    proto, weights = skeleton(model)
+    try:
+        converted = onnx.version_converter.convert_version(proto, opset)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        cause = one_line(str(error).rpartition("failed: ")[2], 240)
+        raise InputError(
+            f"ONNX cannot convert the model from opset {model.opset} to {opset}: {cause}. Export it at opset {opset}."
+        ) from error
+    result = import_model(converted, WeightReader(None), {each.name: each.values for each in weights.values()})
+    header = model.copy().header
+    next(entry for entry in header.opset_import if not entry.domain).version = opset
+    result = replace(model, graph=result.graph, header=header)
+    _restore(model, result)
+    infer_types(result)
+    return result
+
+
+def _restore(source: Model, result: Model) -> None:
+    old = {node.name: node for node in source.nodes()}
+    new = result.nodes()
+    names, tensors = Names(node.name for node in new), Names(result.tensors())
+    for gone, successor in _SUCCESSORS.items():  # these come back as new nodes, in the same order
+        before = [node for node in old.values() if node.kind in (gone, successor)]
+        for original, node in zip(before, (node for node in new if node.kind == successor), strict=True):
+            if node.name != original.name:
+                node.name = names.fresh(original.name)
+            if node.outputs[0].name != original.outputs[0].name:
+                node.outputs[0].name = tensors.fresh(original.outputs[0].name)
+            if successor == "Resize" and source.opset < 11:  # the converter leaves the new, different defaults
+                node.attrs |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    for node in new:
+        if node.name in old:
+            node.inherit(old[node.name])
+    for before_io, after_io in ((source.inputs, result.inputs), (source.outputs, result.outputs)):
+        for original, variable in zip(before_io, after_io, strict=True):
+            variable.declared, variable.shape = original.declared, original.shape
+    result.graph.name, result.graph.doc_string = source.graph.name, source.graph.doc_string

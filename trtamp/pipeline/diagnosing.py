@@ -1,0 +1,57 @@
+"""`trtamp.doctor`."""
+
+from __future__ import annotations
+
+import platform
+import shutil
+from importlib import metadata
+from typing import Any
+
+from trtamp import __version__
+from trtamp.errors import TrtampError
+from trtamp.parallel import core_count
+from trtamp.runtime.targets import MODULES, choose_target, examine, gpu_names, is_installed
+
+_PACKAGES = ("numpy", "numba", "onnx", "onnx-graphsurgeon", "onnxruntime", "onnxruntime-gpu", "polygraphy", "pycuda")
+
+
+def doctor() -> dict[str, Any]:
+    """What is installed, what this machine can do, and what would let it do more."""
+    import onnxruntime
+
+    found = {backend: examine(backend) for backend in MODULES}
+    gpu = found["rtx"]
+    providers = onnxruntime.get_available_providers()
+    advice = []
+    try:
+        target = choose_target(None, ())
+        builds = {"backend": target.backend, "gpus": gpu_names(target.capabilities)}
+    except TrtampError as error:
+        builds = None
+        advice.append(str(error))
+    if gpu.gpu_name is None:
+        advice.append("No NVIDIA GPU was found. Compiling and verifying work without one; running an engine needs one.")
+    elif "CUDAExecutionProvider" not in providers:
+        advice.append("To calibrate on the GPU, replace onnxruntime with onnxruntime-gpu.")
+    return {
+        "trtamp": __version__,
+        "python": platform.python_version(),
+        "cores": core_count(),
+        "packages": {name: _version(name) for name in _PACKAGES},
+        "backends": {
+            backend: {"version": each.version, "problem": each.problem if is_installed(backend) else "not installed"}
+            for backend, each in found.items()
+        },
+        "gpu": gpu.gpu_name and {"name": gpu.gpu_name, "capability": f"sm{gpu.gpu_capability}"},
+        "nvcc": shutil.which("nvcc"),
+        "calibrates_on": "GPU" if gpu.gpu_name and "CUDAExecutionProvider" in providers else "CPU",
+        "builds": builds,
+        "advice": advice,
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,128 @@
+"""The options of `trtamp.compile`, checked once, before any work."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+from trtamp.comparison.tolerance import ToleranceSpec
+from trtamp.data.profiles import ShapeSpecs
+from trtamp.data.samples import Data
+from trtamp.errors import InputError, require_choice
+from trtamp.files import PathLike
+from trtamp.graph.pins import Pin, PinSpecs, parse_pins
+from trtamp.numerics import DTYPES, PRECISIONS, FloatType, Precision
+from trtamp.pipeline.calibrating import CalibrationSource, Calibrator, check_options
+from trtamp.plan import Plan
+from trtamp.planning.policy import OpLists, Policy
+from trtamp.runtime.targets import MODULES, parse_gpus
+
+_DECIDED_BY_A_PLAN = (
+    *("calibrator", "calibration", "percentile", "granularity", "keep", "keep_op", "level", "promote", "allow"),
+    *("deny", "op_lists", "narrow_weights", "outputs", "io_type"),
+)
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """Each is the command line's option of the same name; docs/reference.md describes them."""
+
+    precision: Precision | None = None
+    data: Data | None = None
+    samples: int | None = None
+    eval_data: Data | None = None
+    labels: Any = None
+    tolerance: ToleranceSpec = None
+    require: str | Iterable[str] | Mapping[str, float] = ()
+    calibrator: Calibrator = None
+    percentile: float | None = None
+    calibration: CalibrationSource | None = None
+    granularity: str = "channel"
+    keep: PinSpecs = ()
+    keep_op: PinSpecs = ()
+    level: str | None = None
+    promote: bool = True
+    allow: Collection[str] = ()
+    deny: Collection[str] = ()
+    op_lists: OpLists | None = None
+    narrow_weights: bool = True
+    plan: PathLike | Plan | None = None
+    outputs: Sequence[str] = ()
+    io_type: FloatType | None = None
+    shapes: ShapeSpecs = ()
+    engine: bool = True
+    backend: str | None = None
+    gpu: str | Iterable[str] | None = None
+    ort_libraries: Sequence[PathLike] = ()
+    plugin_libraries: Sequence[PathLike] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("allow", "deny", "outputs", "ort_libraries", "plugin_libraries"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str | os.PathLike) else tuple(value))
+        require_choice("precision", self.precision or "fp16", PRECISIONS)
+        require_choice("--io-type", self.io_type or "fp32", DTYPES)
+        require_choice("granularity", self.granularity, ("channel", "tensor"))
+        require_choice("backend", self.backend or "rtx", MODULES)
+        check_options(self.calibrator, self.percentile)
+        given = [
+            each.name
+            for each in fields(self)
+            if each.name in _DECIDED_BY_A_PLAN and getattr(self, each.name) not in (each.default, [])
+        ]
+        if self.plan is not None and given:
+            raise InputError(
+                f"--plan decides every type, so {given[0]} has no effect with it. Drop it, or edit the plan."
+            )
+        if self.plan is None and "int8" in self.types and self.data is None and self.calibration is None:
+            raise InputError(
+                "INT8 scales come only from real inputs. Give --data with a few hundred samples, or a stored "
+                "--calibration."
+            )
+        if self.calibrator is not None and "int8" not in self.types:
+            raise InputError(
+                f"--calibrator chooses INT8 scales, and {self.precision or 'fp16'} has none. Add --precision int8."
+            )
+        if self.data is None and self.eval_data is None and (self.labels is not None or self.samples is not None):
+            raise InputError("--labels and --samples apply to data, and none is given. Add --data.")
+        _ = self.shares, self.gpus
+
+    @cached_property
+    def pins(self) -> tuple[Pin, ...]:
+        return parse_pins(self.keep, self.keep_op)
+
+    @property
+    def types(self) -> set[str]:
+        return {self.precision or "fp16", *(pin.type for pin in self.pins)}
+
+    @cached_property
+    def gpus(self) -> tuple[int, ...]:
+        return parse_gpus(self.gpu)
+
+    @property
+    def policy(self) -> Policy:
+        level = self.level or ("classes" if self.op_lists else "measured")
+        return Policy(level, self.promote, self.allow, self.deny, self.op_lists, self.narrow_weights)
+
+    @cached_property
+    def shares(self) -> dict[str, float]:
+        """The least share of the multiply-adds that each type must have."""
+        specs = self.require
+        if isinstance(specs, Mapping):
+            specs = [f"{kind}={share}" for kind, share in specs.items()]
+        shares = {}
+        for spec in [specs] if isinstance(specs, str) else specs:
+            kind, _, text = (part.strip().lower() for part in spec.partition("="))
+            try:
+                shares[kind] = float(text)
+            except ValueError:
+                shares[kind] = math.nan
+            if kind not in PRECISIONS or not 0 <= shares[kind] <= 1:
+                raise InputError(
+                    f"Cannot read --require {spec!r}. Write a type and a share from 0 to 1, as in int8=0.8."
+                )
+        return shares

@@ -1,0 +1,166 @@
+"""From a source model and its data to the graph that is planned, and the shapes that its engine takes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Container, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from trtamp.data.generated import generate_samples
+from trtamp.data.layout import Feed, batched_inputs, declared_text
+from trtamp.data.profiles import DEFAULT_BATCHES, default_profile, is_dynamic, resized
+from trtamp.data.samples import Data, Samples, read_samples
+from trtamp.errors import InputError
+from trtamp.graph.loading import HUB, ModelSource
+from trtamp.graph.model import Model
+from trtamp.graph.session import CustomOperatorError, RunError, Session
+from trtamp.numerics import FP32, amp_cast
+from trtamp.passes.cleanup import clean_up
+from trtamp.passes.opset import convert_opset
+from trtamp.plan import Profile, ShapeRange
+from trtamp.ranges import SeenShapes
+from trtamp.simulation.widening import widen
+
+_OLDEST_OPSET = 13
+# 16-bit scales came in 19, and BF16 Conv and pooling in 22.
+_OPSET_FOR = {"int8": 19, "bf16": 22}
+_MOST_SHAPE_VALUES = 8
+
+
+def prepare(
+    source: Model, types: Collection[str], spare: Container[str] = (), newest: int | None = None
+) -> tuple[Model, list[str]]:
+    """A cleaned copy in an opset that has `types`, and notes on what could not be done."""
+    wanted = max(source.opset, _OLDEST_OPSET, *(_OPSET_FOR.get(kind, 0) for kind in types))
+    model = source.copy()
+    clean_up(model, spare)
+    notes = []
+    for opset in (min(wanted, newest or wanted), _OLDEST_OPSET):
+        try:
+            converted = convert_opset(model, opset)
+        except InputError as error:
+            if opset < source.opset or (opset == _OLDEST_OPSET and "int8" in types):
+                raise
+            notes.append(f"{error} Until then, some layers or scales stay in FP32.")
+            if source.opset >= _OLDEST_OPSET:
+                break
+        else:
+            if converted is not model:
+                clean_up(model := converted, spare)
+            break
+    return model, notes[:1]
+
+
+def input_files(*sources: object) -> tuple[Path, ...]:
+    paths = [each for each in sources if isinstance(each, str | os.PathLike) and not str(each).startswith(HUB)]
+    return tuple(Path(each).resolve() for each in paths)
+
+
+def source_name(source: ModelSource) -> str:
+    if isinstance(source, str | os.PathLike):
+        return str(source) if str(source).startswith(HUB) else Path(source).name
+    return source.graph.name
+
+
+class Inputs:
+    """Finds out, by running the source model, which inputs it takes."""
+
+    def __init__(self, source: Model) -> None:
+        self._source = source
+
+    @cached_property
+    def _session(self) -> Session:
+        return Session(widen(self._source, rounding=False), optimize=False)
+
+    def run(self, feed: Feed) -> None:
+        self._session.run({name: amp_cast(array, FP32) for name, array in feed.items()})
+
+    def accepts(self, feed: Feed) -> bool:
+        try:
+            self.run(feed)
+        except RunError:
+            return False
+        return True
+
+    def read(self, data: Data, limit: int | None = None) -> Samples:
+        return read_samples(data, self._source.inputs, limit)
+
+    def tried(self, samples: Samples) -> Samples:
+        """The same samples, one to a call if the model declares a free batch axis and fails on two."""
+        feed = samples.one()
+        batched = [name for name in batched_inputs(self._source.inputs) if feed[name].shape[:1] == (1,)]
+        if batched and self.accepts(resized(feed, {(name, 0): 2 for name in batched})):
+            return samples
+        self.run(feed)
+        return replace(samples, joins=False)
+
+    def generate(self, profiles: Sequence[Profile]) -> Samples | None:
+        try:
+            samples = generate_samples(self._source.inputs, profiles[0] if profiles else {}, self.accepts)
+        except CustomOperatorError:
+            return None
+        return samples and self.tried(samples)
+
+    def profiles(self, given: Sequence[Profile], seen: SeenShapes, samples: Samples | None) -> list[Profile]:
+        """`given`, completed with the default shapes of the inputs that it leaves out."""
+        inputs = self._source.inputs
+        if given and all(each.name in profile for each in filter(is_dynamic, inputs) for profile in given):
+            return list(given)
+        feed = samples.one() if samples else None
+        batches = DEFAULT_BATCHES if samples is None or samples.joins else (1, 1, 1)
+        default = default_profile(
+            inputs, seen, feed if samples and not samples.generated else None, self.accepts, batches
+        )
+        return [self._completed(profile, default) for profile in given or [{}] if profile or default]
+
+    def _completed(self, profile: Profile, default: Profile) -> Profile:
+        """An input that was left out follows the given ones along the axes whose names it shares."""
+        ends = ("min", "opt", "max")
+        shapes = {each.name: each.shape or () for each in self._source.inputs}
+        sizes = {
+            (symbol, end): size
+            for name, span in profile.items()
+            for end in ends
+            for symbol, size in zip(shapes[name], getattr(span, end), strict=False)
+            if isinstance(symbol, str)
+        }
+        completed = dict(profile)
+        for variable in (each for each in self._source.inputs if is_dynamic(each) and each.name not in profile):
+            own = {end: getattr(default.get(variable.name), end, variable.shape) for end in ends}
+            if own["min"] is not None:
+                symbols = variable.shape or [None] * len(own["min"])
+                span = {
+                    end: [sizes.get((symbol, end), size) for symbol, size in zip(symbols, own[end], strict=True)]
+                    for end in ends
+                }
+                if all(isinstance(size, int) for size in span["max"]):
+                    completed[variable.name] = ShapeRange.model_validate(span)
+        return completed
+
+
+def require_profiles(model: Model, profiles: Sequence[Profile]) -> None:
+    for variable in filter(is_dynamic, model.inputs):
+        if not profiles or any(variable.name not in profile for profile in profiles):
+            raise InputError(
+                f"An engine needs the range of sizes of the input {variable.name!r}, which is "
+                f"{declared_text(variable)}. Give --data, or --shape {variable.name}:MIN,OPT,MAX."
+            )
+
+
+def shape_values(model: Model, sets: Iterable[Samples]) -> dict[str, list[list[int]]]:
+    """For each small integer input, which may set a shape: its least, usual and greatest values."""
+    small = [
+        each.name
+        for each in model.inputs
+        if not is_dynamic(each)
+        and each.dtype.kind == "i"
+        and len(each.shape) < 2
+        and np.prod(each.shape) <= _MOST_SHAPE_VALUES
+    ]
+    rows = [{name: batch.feed[name].ravel() for name in small} for samples in sets if small for batch in samples]
+    columns = {name: np.stack([row[name] for row in rows]) for name in small if rows}
+    return {name: [each.min(0).tolist(), each[0].tolist(), each.max(0).tolist()] for name, each in columns.items()}

@@ -1,0 +1,139 @@
+"""The frozen result of planning: a type and a reason for each node. Lowering needs nothing else."""
+
+from __future__ import annotations
+
+import hashlib
+import zipfile
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import Field, field_serializer
+
+from trtamp.documents import Document, Record
+from trtamp.errors import InputError
+from trtamp.files import PathLike, reading, writing
+from trtamp.numerics import FloatType, Precision
+
+Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Slot = Annotated[int, Field(ge=0)]
+Shift = Annotated[int, Field(ge=-100, le=100)]
+Shape = tuple[Annotated[int, Field(ge=0, lt=2**31)], ...]
+
+
+class ShapeRange(Record):
+    min: Shape
+    opt: Shape
+    max: Shape
+
+    def __str__(self) -> str:
+        return ",".join(shape_text(shape) for shape in (self.min, self.opt, self.max))
+
+
+Profile = dict[str, ShapeRange]
+
+
+def shape_text(shape: Shape) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+class Quantizer(Record):
+    """Reads one input of a node through 8 bits."""
+
+    input: Slot
+    scale: Scale | tuple[Scale, ...] | None = None
+    """None, for a weight: its own largest magnitude over 127."""
+    axis: Slot | None = None
+    """For a weight: the axis that has one scale per index."""
+
+
+class Decision(Record):
+    """Fields that do not apply to `type` are ignored, so changing `type` alone always gives a valid plan."""
+
+    op: str = ""
+    type: Precision
+    reason: str = "set in the plan"
+    quantizers: tuple[Quantizer, ...] = ()
+    float_type: FloatType = "fp16"
+    """For an 8-bit node: the type of its scales, bias and output."""
+    fp32_inputs: tuple[Slot, ...] = ()
+    mask_inputs: tuple[Slot, ...] = ()
+    """In FP16: inputs whose huge negative values are raised to `numerics.MASK_FLOOR`."""
+    input_shifts: dict[Slot, Shift] = Field(default_factory=dict)
+    """In FP16: input i is read divided by 2**input_shifts[i]."""
+    output_shift: Shift = 0
+
+    @property
+    def computes_in(self) -> FloatType:
+        return self.float_type if self.type == "int8" else self.type
+
+
+class WeightEdit(Record):
+    """New values for one constant input of one node. Other readers of that constant keep the old ones."""
+
+    node: str
+    input: Slot
+    only_quantized: bool = False
+    """The edit makes up for rounding, so it lapses when the node is widened."""
+
+
+class Plan(Document):
+    kind: ClassVar[str] = "plan"
+
+    model: str
+    """SHA-256 of the source model."""
+    precision: Precision
+    opset: int
+    outputs: tuple[str, ...] = ()
+    io_type: FloatType | None = None
+    narrow_weights: bool = True
+    """Whether weights are stored in the type that reads them, rather than in FP32 behind a Cast."""
+    profiles: tuple[Profile, ...] = ()
+    edits: tuple[WeightEdit, ...] = ()
+    edits_digest: str | None = None
+    nodes: dict[str, Decision]
+    edit_values: tuple[Any, ...] = Field((), exclude=True, repr=False)
+    """One array for each of `edits`. They are stored beside the plan."""
+
+    @field_serializer("nodes")
+    def _brief(self, nodes: dict[str, Decision]) -> dict[str, Any]:
+        return {name: decision.model_dump(exclude_defaults=True) for name, decision in nodes.items()}
+
+    def with_edits(self, edits: dict[WeightEdit, np.ndarray]) -> Self:
+        values = tuple(edits.values())
+        return self.replace(edits=tuple(edits), edit_values=values, edits_digest=_digest(values))
+
+    def save(self, path: PathLike) -> None:
+        with writing(path):
+            if self.edits:
+                np.savez(_edits_path(path), *self.edit_values)
+            Path(path).write_text(self.dumps(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        plan = super().load(path)
+        if not plan.edits:
+            return plan
+        beside = _edits_path(path)
+        try:
+            with reading(beside, "plan's weight edits"), np.load(beside, allow_pickle=False) as arrays:
+                values = tuple(arrays[name] for name in arrays.files)
+        except InputError:
+            raise
+        except (ValueError, EOFError, TypeError, zipfile.BadZipFile):
+            values = ()
+        if _digest(values) != plan.edits_digest or len(values) != len(plan.edits):
+            raise InputError(f"'{beside}' is damaged or belongs to another plan. Copy it together with '{path}'.")
+        return plan.replace(edit_values=values)
+
+
+def _edits_path(path: PathLike) -> Path:
+    return Path(path).with_name("plan.weights.npz")
+
+
+def _digest(arrays: tuple[np.ndarray, ...]) -> str | None:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest() if arrays else None

@@ -1,0 +1,53 @@
+"""The user's choice of how 16-bit types are decided."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from trtamp.errors import InputError, listed, require_choice, suggestion
+from trtamp.graph.operators import OPERATORS
+
+LEVELS = ("measured", "classes", "O0", "OD", "O1", "O2")
+
+Condition = tuple[str, str, Sequence[object]]
+"""(operator, attribute, values)"""
+
+
+@dataclass(frozen=True)
+class OpLists:
+    """Each list that is given replaces the default one. An operator in no list follows its inputs."""
+
+    low: Collection[str] | None = None
+    fp32: Collection[str] | None = None
+    conditional: Collection[Condition] | None = None
+    """A node stays in FP32 if its attribute has one of the values."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    level: str = "measured"
+    promote: bool = True
+    allow: Collection[str] = ()
+    deny: Collection[str] = ()
+    lists: OpLists | None = None
+    narrow_weights: bool = True
+
+    def check(self, custom_operators: Collection[str]) -> None:
+        require_choice("level", self.level, LEVELS)
+        if not self.promote and self.level != "O2":
+            raise InputError(f"--no-promote applies only at level O2, not {self.level}. Add --level O2, or drop it.")
+        if self.lists and self.level != "classes":
+            raise InputError(
+                f"Operator lists replace those of level 'classes'. At {self.level}, use --allow and --deny."
+            )
+        lists = self.lists or OpLists()
+        conditional = {op for op, _, _ in lists.conditional or ()}
+        known = {*OPERATORS, *custom_operators}
+        for groups in ((self.allow, self.deny), (lists.low or (), lists.fp32 or (), conditional)):
+            counts = Counter(op for group in groups for op in set(group))
+            if unknown := sorted(set(counts) - known):
+                raise InputError(f"{listed(unknown)} is not an ONNX operator.{suggestion(unknown[0], known)}")
+            if twice := sorted(op for op, count in counts.items() if count > 1):
+                raise InputError(f"{listed(twice)} is in two lists. Put each operator in one.")

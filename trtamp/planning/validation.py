@@ -1,0 +1,64 @@
+"""Checks that a stored or edited plan can be carried out, exactly, on a model."""
+
+from __future__ import annotations
+
+import onnx_graphsurgeon as gs
+
+from trtamp.errors import InputError, listed, suggestion
+from trtamp.graph.model import Node
+from trtamp.numerics import FLOAT_NAMES
+from trtamp.plan import Decision, Plan, Quantizer
+from trtamp.planning.facts import Facts
+from trtamp.planning.planner import FIRST_OPSET_WITH_16_BIT_SCALES
+
+
+def check_plan(plan: Plan, facts: Facts) -> None:
+    nodes = {node.name: node for node in facts.signatures}
+    if unknown := [name for name in plan.nodes if name not in nodes]:
+        raise InputError(
+            f"The plan lists {listed(unknown)}, which the model does not have.{suggestion(unknown[0], nodes)}"
+        )
+    if missing := [name for name in nodes if name not in plan.nodes]:
+        raise InputError(
+            f"The plan gives no type for {listed(missing)}. Restore those entries, or compile without --plan."
+        )
+    for name, decision in plan.nodes.items():
+        if problem := _problem(nodes[name], decision, facts):
+            raise InputError(f"The plan cannot make {name!r} {decision.type}: {problem}. Correct that entry.")
+    for edit in plan.edits:
+        if edit.node not in nodes or isinstance(nodes[edit.node].operand(edit.input), gs.Variable):
+            raise InputError(f"The plan edits input {edit.input} of {edit.node!r}, which is no weight. Compile again.")
+
+
+def _problem(node: Node, decision: Decision, facts: Facts) -> str | None:
+    if obstacle := facts.obstacle(node, decision.computes_in):
+        return obstacle
+    slots = facts.signatures[node].inputs
+    used = [
+        *decision.fp32_inputs,
+        *decision.mask_inputs,
+        *decision.input_shifts,
+        *(each.input for each in decision.quantizers),
+    ]
+    if strays := [slot for slot in used if slot not in slots]:
+        return f"it has no float input {strays[0]}"
+    if decision.type != "int8":
+        return None
+    if not decision.quantizers:
+        return "it has no quantizers; compile with data and --keep NAME=int8 to get them"
+    if decision.float_type != "fp32" and facts.model.opset < FIRST_OPSET_WITH_16_BIT_SCALES:
+        return f'opset {facts.model.opset} has only FP32 scales, so it needs "float_type": "fp32"'
+    return next(filter(None, (_quantizer_problem(node, each) for each in decision.quantizers)), None)
+
+
+def _quantizer_problem(node: Node, quantizer: Quantizer) -> str | None:
+    tensor = node.inputs[quantizer.input]
+    if not isinstance(tensor, gs.Constant) or tensor.dtype not in FLOAT_NAMES:
+        single = isinstance(quantizer.scale, float) and quantizer.axis is None
+        return None if single else f"input {quantizer.input} is an activation, which takes one scale and no axis"
+    if quantizer.axis is not None and quantizer.axis >= len(tensor.shape):
+        return f"its weight has no axis {quantizer.axis}"
+    count = len(quantizer.scale) if isinstance(quantizer.scale, tuple) else None
+    if quantizer.scale is not None and count != (None if quantizer.axis is None else tensor.shape[quantizer.axis]):
+        return "its weight needs one scale, or an axis and one scale for each index of it"
+    return None

@@ -1,0 +1,138 @@
+"""The few lines that end a run."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable
+
+from trtamp.comparison.measures import EXACT_DB, OutputErrors
+from trtamp.comparison.verifier import Verification
+from trtamp.errors import printable
+from trtamp.plan import shape_text
+from trtamp.reporting.manifest import Manifest
+from trtamp.runtime.targets import TITLES
+
+Row = tuple[str, str]
+
+_MOST_OUTPUTS = 4
+_ORIGINS = {
+    "held-out": "{} kept out of calibration",
+    "calibration": "{} also used for calibration",
+    "given": "{}",
+    "generated": "{} of generated input only",
+}
+
+
+def summary_rows(manifest: Manifest) -> list[Row]:
+    rows = [
+        ("Result", verdict(manifest)),
+        ("Nodes", ", ".join(f"{n} {kind}" for kind, n in manifest.node_types.items())),
+    ]
+    if manifest.multiply_adds:
+        rows.append(
+            ("Multiply-adds", ", ".join(f"{share:.1%} {kind}" for kind, share in manifest.multiply_adds.items()))
+        )
+    if manifest.widened:
+        rows.append(("Widened", f"{_counted(len(manifest.widened), 'node')}; plan.json has the reasons"))
+    if manifest.verification:
+        outputs = sorted(
+            manifest.verification.outputs.items(), key=lambda item: (not item[1].failures, item[1].sqnr_db or 0)
+        )
+        rows += [("Error", f"{name}: {error_text(errors)}") for name, errors in outputs[:_MOST_OUTPUTS]]
+        if len(outputs) > _MOST_OUTPUTS:
+            rows.append(("Error", f"{len(outputs) - _MOST_OUTPUTS} more outputs are in the report"))
+    for profile in manifest.profiles:
+        spans = [f"{name}:{span}" for name, span in profile.items()]
+        more = f" and {len(spans) - _MOST_OUTPUTS} more" if len(spans) > _MOST_OUTPUTS else ""
+        rows += [("Shapes", " ".join(spans[:_MOST_OUTPUTS]) + more)] if spans else []
+    sizes = {"source weights": manifest.source.weight_bytes}
+    sizes["ONNX"] = sum(file.bytes for name, file in manifest.files.items() if name.startswith("model.onnx"))
+    sizes |= {"engine": manifest.engine.bytes} if manifest.engine else {}
+    rows.append(("Sizes", ", ".join(f"{what} {size_text(size)}" for what, size in sizes.items())))
+    rows += [("Simulated", _simulated(manifest.verification)), ("Built", _built(manifest))]
+    rows.append(("Run on a GPU", "yes" if manifest.ran_on_gpu else "no"))
+    return rows + [("Note", note) for note in manifest.notes]
+
+
+def as_text(rows: Iterable[Row]) -> str:
+    rows = list(rows)
+    width = max(len(label) for label, _ in rows) + 2
+    lines = (
+        f"{'' if index and label == rows[index - 1][0] else label:{width}}{text}"
+        for index, (label, text) in enumerate(rows)
+    )
+    return "\n".join(map(printable, lines))
+
+
+def verdict(manifest: Manifest) -> str:
+    verification, what = manifest.verification, manifest.precision or "typed graph"
+    if manifest.failure:
+        return f"{what}, FAILED"
+    if verification is None:
+        return f"{what}, accuracy NOT verified"
+    if verification.passed is None:
+        return f"{what}, measured with no tolerance" + (
+            "; it would fail the default one" if verification.failures else ""
+        )
+    seen = "; no real data was seen" if verification.data == "generated" else ""
+    return f"{what}, within tolerance ({verification.tolerance}){seen}"
+
+
+def error_text(errors: OutputErrors) -> str:
+    if errors.broken:
+        return errors.broken
+    parts = []
+    if errors.kind != "integers" and errors.sqnr_db is not None:
+        parts += (
+            ["exact"]
+            if errors.sqnr_db == EXACT_DB
+            else [f"SQNR {errors.sqnr_db:.1f} dB", f"cosine {errors.cosine:.5f}"]
+        )
+    if errors.kind != "values" and errors.agreement is not None:
+        parts.append(
+            f"{errors.agreement:.1%} of answers unchanged (at least {errors.agreement_at_least:.1%} at 95% confidence)"
+        )
+    if errors.score_kept is not None:
+        parts.append(
+            f"from the margins, {errors.expected_agreement:.1%} unchanged and {errors.score_kept:.1%} of the score kept"
+        )
+    if errors.top1:
+        parts.append(f"top-1 {errors.top1[0]:.1%} -> {errors.top1[1]:.1%}")
+    return ", ".join(parts) or "empty"
+
+
+def size_text(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 100_000 else f"{count / 1e3:.1f} kB"
+
+
+def trtexec_line(manifest: Manifest) -> str:
+    """The command that builds the engine, run in the output folder."""
+    words = ["trtexec", "--onnx=model.onnx", "--saveEngine=model.engine", "--stronglyTyped", "--noTF32"]
+    for index, profile in enumerate(filter(None, manifest.profiles)):
+        words += [f"--profile={index}"] if len(manifest.profiles) > 1 else []
+        names = {name: f"'{name}'" if ":" in name else name for name in profile}
+        for end in ("min", "opt", "max"):
+            shapes = ",".join(f"{names[name]}:{shape_text(getattr(span, end))}" for name, span in profile.items())
+            words.append(f"--{end}Shapes={shapes}")
+    return shlex.join(words)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _simulated(verification: Verification | None) -> str:
+    if verification is None:
+        return "no"
+    return "against FP32, on " + _ORIGINS[verification.data].format(_counted(verification.samples, "sample"))
+
+
+def _built(manifest: Manifest) -> str:
+    engine = manifest.engine
+    if engine is None:
+        return "no" if manifest.failure else f"no; on the target, run: {trtexec_line(manifest)}"
+    eight_bit = sum(layer.eight_bit for layer in engine.layers)
+    layers = f"; {_counted(len(engine.layers), 'layer')}" * bool(engine.layers) + f", {eight_bit} in 8 bits" * bool(
+        eight_bit
+    )
+    return f"{TITLES[engine.backend]} {engine.version}; only that runtime loads it, on {', '.join(engine.gpus)}{layers}"

@@ -1,0 +1,136 @@
+"""Builds a strongly typed engine, and on failure finds the node at fault."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from trtamp.documents import Record
+from trtamp.errors import BuildError, InputError, MachineError, one_line
+from trtamp.files import Scratch, writing
+from trtamp.graph.exporter import save_model
+from trtamp.graph.model import Model, Node
+from trtamp.numerics import FLOAT_NAMES
+from trtamp.plan import Profile
+from trtamp.progress import Advance
+from trtamp.runtime.layers import Layer, parse_layers
+from trtamp.runtime.process import Transcript, run_child
+from trtamp.runtime.targets import MODULES, TITLES, Target, gpu_names
+
+_NO_DRIVER = re.compile(r"CUDA driver version is insufficient|cudaError 35|Unable to determine GPU")
+_NOT_IN_RTX = {"NonMaxSuppression", "NonZero", "RoiAlign"}
+_QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
+
+
+class EngineInfo(Record):
+    backend: str
+    version: str
+    gpus: tuple[str, ...]
+    bytes: int
+    layers: tuple[Layer, ...]
+    """Empty where the builder did not describe them."""
+
+
+@dataclass(frozen=True)
+class BuildJob:
+    target: Target
+    profiles: Sequence[Profile] = ()
+    shape_values: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
+    """The least, usual and greatest values of each input that may be a shape tensor."""
+    plugins: Sequence[str] = ()
+
+
+def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance) -> EngineInfo:
+    """`onnx_path` holds `model`."""
+    types = {FLOAT_NAMES.get(each.dtype, str(each.dtype)) for each in model.tensors().values()}
+    job = replace(job, target=replace(job.target, capabilities=job.target.for_types(types)))
+    seen = _attempt(onnx_path, engine_path, job, advance)
+    if not seen.last("built"):
+        raise _explained(model, seen, job, advance)
+    return EngineInfo(
+        backend=job.target.backend,
+        version=job.target.version,
+        gpus=tuple(gpu_names(job.target.capabilities)),
+        bytes=engine_path.stat().st_size,
+        layers=parse_layers(seen.last("layers") or ""),
+    )
+
+
+def _attempt(onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance) -> Transcript:
+    request = {
+        "module": MODULES[job.target.backend],
+        "model": str(onnx_path),
+        "engine": str(engine_path),
+        "capabilities": job.target.capabilities,
+        "profiles": [{name: span.as_json() for name, span in profile.items()} for profile in job.profiles],
+        "values": job.shape_values,
+        "plugins": job.plugins,
+    }
+    seen = run_child(request, advance)
+    if code := seen.last("errno"):
+        with writing(engine_path):
+            raise OSError(code, os.strerror(code))
+    if name := seen.last("needs_values"):
+        raise InputError(f"The values of the input {name!r} set a shape, so the engine needs their range. Give --data.")
+    if seen.status == -signal.SIGINT:
+        raise KeyboardInterrupt
+    if seen.status == -getattr(signal, "SIGKILL", 9):
+        raise MachineError("The builder was killed, most likely for lack of memory. Free some, or use smaller shapes.")
+    return seen
+
+
+def _explained(model: Model, seen: Transcript, job: BuildJob, advance: Advance) -> BuildError:
+    nodes = {node.name: node for node in model.nodes()}
+    title = TITLES[job.target.backend]
+    errors = [text for text in (*seen.all("why"), *seen.all("error")) if not _NO_DRIVER.search(text)]
+    if seen.status:
+        what, cause = "aborts on", seen.noise or f"exit status {seen.status}"
+    else:
+        what, cause = (
+            "cannot parse" if seen.all("refused") else "cannot build",
+            errors[0] if errors else "it gives no reason",
+        )
+    named = [*reversed(seen.all("refused")), seen.last("parsing")]
+    node = next((nodes[name] for name in named if name in nodes), None) or _first_failing(model, job, advance)
+    if node is None:
+        return BuildError(f"{title} {what} the model: {one_line(cause)}. Check the shapes, or try the other --backend.")
+    if node.domain:
+        advice = (
+            "Give its plugin with --plugin-library and --backend tensorrt, or cut the graph before it with --outputs."
+        )
+    elif node.op in _NOT_IN_RTX and job.target.backend == "rtx":
+        advice = f"It has no {node.op}: use --backend tensorrt, or cut the graph before it with --outputs."
+    else:
+        advice = "Check the shapes, cut the graph before it with --outputs, or try the other --backend."
+    return BuildError(f"{title} {what} node {node.name!r} ({node.kind}): {one_line(cause)}. {advice}", node.name)
+
+
+def _first_failing(model: Model, job: BuildJob, advance: Advance) -> Node | None:
+    """The builder's errors name fused regions, or nothing. So build ever shorter beginnings of the graph."""
+    scratch, nodes = Scratch(), model.graph.nodes
+    # A beginning must not end inside a Q/DQ pair.
+    ends = [index for index, node in enumerate(nodes) if node.op not in _QUANTIZERS]
+    job = replace(job, target=replace(job.target, capabilities=job.target.capabilities[:1]))
+
+    def fails(end: int) -> bool:
+        part = model.copy()
+        kept = part.graph.nodes[: end + 1]
+        inside, exported = set(kept), part.exported()
+        part.graph.outputs = [
+            each
+            for node in kept
+            for each in node.outputs
+            if each.dtype is not None and node.op not in _QUANTIZERS
+            if node is kept[-1] or each.name in exported or not inside.issuperset(each.outputs)
+        ]
+        part.graph.cleanup()
+        save_model(part, scratch.path / "part.onnx")
+        return not _attempt(scratch.path / "part.onnx", scratch.path / "part.engine", job, advance).last("built")
+
+    first = bisect_left(ends, True, key=fails)
+    return nodes[ends[first]] if first < len(ends) else None

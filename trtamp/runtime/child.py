@@ -1,0 +1,117 @@
+"""The only code that imports TensorRT. It runs as a program of its own, because the builder can abort.
+
+It reads one job as JSON from standard input. It writes events to standard output, one JSON object a line, as they
+happen, so that the last one tells where an abort came. It imports nothing from trtamp.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import json
+import os
+import sys
+from typing import Any
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
+
+
+def emit(**event: object) -> None:
+    print("\n" + json.dumps({"trtamp": event}), flush=True)  # a plugin may have printed half a line
+
+
+def find_gpu() -> dict[str, object] | None:
+    try:
+        cuda = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return None
+    device, major, minor, name = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    if cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0):
+        return None
+    cuda.cuDeviceGetName(name, len(name), device)
+    cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+    cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    return {"name": name.value.decode(), "capability": major.value * 10 + minor.value}
+
+
+def probe(job: dict[str, Any]) -> None:
+    emit(gpu=find_gpu())
+    trt = importlib.import_module(job["module"])
+    names = getattr(getattr(trt, "ComputeCapability", None), "__members__", ())
+    emit(version=trt.__version__, capabilities=[int(name[2:]) for name in names if name.startswith("SM")])
+
+
+def make_logger(trt: Any) -> Any:
+    class Logger(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.ERROR):
+                emit(error=message)
+            elif message.startswith("Parsing node: "):
+                emit(parsing=message.removeprefix("Parsing node: ").rpartition(" [")[0])
+            elif message.startswith(("Layers:", "Engine Layer Information:")):
+                emit(layers=message)
+
+    return Logger()
+
+
+def add_profiles(builder: Any, config: Any, network: Any, job: dict[str, Any]) -> bool:
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    for given in job["profiles"] or [{}]:
+        profile = builder.create_optimization_profile()
+        for tensor in inputs:
+            if tensor.is_shape_tensor:
+                if tensor.name not in job["values"]:
+                    emit(needs_values=tensor.name)
+                    return False
+                profile.set_shape_input(tensor.name, *job["values"][tensor.name])
+            if tensor.name in given:
+                profile.set_shape(tensor.name, *(given[tensor.name][end] for end in ("min", "opt", "max")))
+        config.add_optimization_profile(profile)
+    return True
+
+
+def build(job: dict[str, Any]) -> None:
+    trt = importlib.import_module(job["module"])
+    logger = make_logger(trt)
+    if hasattr(trt, "init_libnvinfer_plugins"):
+        trt.init_libnvinfer_plugins(logger, "")
+    for library in job["plugins"]:
+        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)  # runs its self-registration
+        trt.get_plugin_registry().load_library(library)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(job["model"]):
+        for error in map(parser.get_error, range(parser.num_errors)):
+            emit(refused=error.node_name(), why=str(error))
+        return
+    emit(parsing=None)
+    config = builder.create_builder_config()
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    config.clear_flag(trt.BuilderFlag.TF32)  # a layer that the plan keeps in FP32 needs all its bits
+    if hasattr(config, "set_compute_capability"):
+        config.num_compute_capabilities = len(job["capabilities"])
+        for index, capability in enumerate(job["capabilities"]):
+            config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), index)
+    if not add_profiles(builder, config, network, job):
+        return
+    engine = builder.build_serialized_network(network, config)
+    if engine is not None:
+        try:
+            with open(job["engine"], "wb") as file:
+                file.write(engine)
+        except OSError as error:
+            emit(errno=error.errno)
+            return
+        emit(built=True)
+
+
+if __name__ == "__main__":
+    request = json.load(sys.stdin)
+    try:
+        (build if "model" in request else probe)(request)
+    except Exception as failure:
+        emit(error=f"{type(failure).__name__}: {failure}")

@@ -1,0 +1,1 @@
+"""Widens a plan until it is within tolerance."""

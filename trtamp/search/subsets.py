@@ -1,0 +1,28 @@
+"""Finds a small set of nodes whose widening is enough, in few trials."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Sequence
+
+Suffices = Callable[[frozenset[str]], bool]
+
+
+def shortest_prefix(ranked: Sequence[str], suffices: Suffices) -> Sequence[str]:
+    """The whole of `ranked` is known to suffice."""
+    return ranked[: bisect_left(range(len(ranked)), True, key=lambda count: suffices(frozenset(ranked[:count])))]
+
+
+def pruned(groups: Sequence[Sequence[str]], suffices: Suffices, trials: int) -> frozenset[str]:
+    """Drop what is not needed from groups that together suffice, by halving. Earlier groups get the first trials."""
+    needed = frozenset(name for group in groups for name in group)
+    pending = deque(group for group in groups if group)
+    while pending and trials:
+        group = pending.popleft()
+        trials -= 1
+        if suffices(needed.difference(group)):
+            needed = needed.difference(group)
+        elif len(group) > 1:
+            pending += [group[: len(group) // 2], group[len(group) // 2 :]]
+    return needed

@@ -1,0 +1,1 @@
+"""Runs a typed graph on ONNX Runtime with real rounding."""
