@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from trtamp.errors import BuildError, InputError, MachineError, ToleranceError, TrtampError
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     from trtamp.reporting.folder import Result
 
 __version__ = "0.1.0"
+
+# ONNX Runtime otherwise reports the models that it loads to its maker. It reads this once, when it starts.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "BuildError",

@@ -92,7 +92,7 @@ class Plan(Document):
     edits: tuple[WeightEdit, ...] = ()
     edits_digest: str | None = None
     nodes: dict[str, Decision]
-    edit_values: tuple[Any, ...] = Field((), exclude=True, repr=False)
+    edit_values: tuple[Any, ...] = Field(default=(), exclude=True, repr=False)
     """One array for each of `edits`. They are stored beside the plan."""
 
     @field_serializer("nodes")

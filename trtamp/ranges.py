@@ -73,8 +73,12 @@ class Histogram:
         return np.arange(-HALF_BINS, HALF_BINS + 1) * (2.0**self.exponent / HALF_BINS)
 
     def widened(self, exponent: int) -> Histogram:
+        if exponent == self.exponent:
+            return self
         joined = min(2 ** (exponent - self.exponent), HALF_BINS)
-        counts = np.pad(self.counts.reshape(-1, joined).sum(1), HALF_BINS - HALF_BINS // joined)
+        counts = np.zeros_like(self.counts)
+        kept = HALF_BINS // joined
+        counts[HALF_BINS - kept : HALF_BINS + kept] = np.add.reduceat(self.counts, np.arange(0, 2 * HALF_BINS, joined))
         return Histogram(exponent, counts, self.zeros)
 
     def merged(self, other: Histogram) -> Histogram:

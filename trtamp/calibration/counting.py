@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
+from collections import defaultdict
+from functools import reduce
 
 import numba
 import numpy as np
@@ -11,60 +13,80 @@ import numpy as np
 from trtamp.ranges import HALF_BINS, MIN_EXPONENT, Histogram, Range
 
 _BLOCK = 2048
-_ZERO_BINS = 16  # half of what follows a Relu is zero; one counter for it would serialise the loop
+_ZERO_BINS = 64  # half of what follows a Relu is zero; one counter for it would serialise the loop
+_ALL_BINS = 2 * HALF_BINS + _ZERO_BINS
 
 
 @numba.njit(nogil=True, cache=True)
-def _extremes(bits: np.ndarray) -> tuple[int, int]:
-    """The least and greatest float32, as integers in the floats' order. Unlike floats, these vectorise and keep NaN."""
+def _count(values: np.ndarray, start: int, limit: float, counts: np.ndarray) -> tuple[int, float, float]:
+    """Count from `start` up to the first block that leaves ±limit. Returns where that is, and the extremes so far."""
+    bits, bins = values.view(np.int32), np.empty(_BLOCK, np.uint16)
+    factor = np.float32(HALF_BINS / limit)
+    # As integers in the floats' order, the extremes vectorise and NaN is not skipped.
     low, high = np.int32(2**31 - 1), np.int32(-(2**31))
-    for index in range(bits.size):
-        key = np.int32(bits[index] ^ ((bits[index] >> 31) & 0x7FFFFFFF))
-        low, high = min(low, key), max(high, key)
-    return low, high  # type: ignore[return-value]
-
-
-@numba.njit(nogil=True, cache=True)
-def _count(values: np.ndarray, bins_per_unit: np.float32, counts: np.ndarray) -> None:
-    bins = np.empty(_BLOCK, np.uint32)
-    for start in range(0, values.size, _BLOCK):
-        block = values[start : start + _BLOCK]
+    least = most = 0.0
+    while start < values.size:
+        block, block_bits = values[start : start + _BLOCK], bits[start : start + _BLOCK]
+        for index in range(block.size):
+            key = np.int32(block_bits[index] ^ ((block_bits[index] >> 31) & 0x7FFFFFFF))
+            low, high = min(low, key), max(high, key)
+        least = float(np.int32(low ^ ((low >> 31) & 0x7FFFFFFF)).view(np.float32))
+        most = float(np.int32(high ^ ((high >> 31) & 0x7FFFFFFF)).view(np.float32))
+        if not (-limit < least and most < limit):
+            break
         for index in range(block.size):
             value = block[index]
-            place = np.int32(np.floor(value * bins_per_unit))
+            place = np.int32(np.floor(value * factor))
             place = np.int32(min(place, np.int32(-1)) if value < 0 else place)  # the product may underflow to -0
-            bins[index] = np.uint32(place + HALF_BINS if value != 0 else 2 * HALF_BINS + (index & (_ZERO_BINS - 1)))
+            bins[index] = np.uint16(place + HALF_BINS if value != 0 else 2 * HALF_BINS + (index & (_ZERO_BINS - 1)))
         for index in range(block.size):
             counts[bins[index]] += 1
+        start += block.size
+    return start, least, most
 
 
-class Tally:
-    """The range and histogram of one tensor. Any number of threads may add to it."""
-
+class _Counter:
     def __init__(self) -> None:
-        self.range: Range | None = None
-        self._lock = threading.Lock()
-        self._exponent = MIN_EXPONENT
-        self._counts = np.zeros(2 * HALF_BINS + _ZERO_BINS, np.int64)
-
-    def add(self, array: np.ndarray) -> bool:
-        """Returns False, and counts nothing, if the array holds NaN or an infinity."""
-        values = np.require(array, np.float32, "CW").reshape(-1)
-        if not values.size:
-            return True
-        keys = np.array(_extremes(values.view(np.int32)), np.int32)
-        low, high = (keys ^ ((keys >> 31) & 0x7FFFFFFF)).view(np.float32).tolist()
-        if not (math.isfinite(low) and math.isfinite(high)):
-            return False
-        span = Range(low + 0.0, high + 0.0)
-        with self._lock:
-            self.range = span.union(self.range) if self.range else span
-            if (exponent := Histogram.exponent_for(span.peak)) > self._exponent:
-                self._counts[: 2 * HALF_BINS] = self.histogram.widened(exponent).counts
-                self._exponent = exponent
-            _count(values, np.float32(HALF_BINS / 2.0**self._exponent), self._counts)
-        return True
+        self.low, self.high, self.exponent = math.inf, -math.inf, MIN_EXPONENT
+        self.counts = np.zeros(_ALL_BINS, np.int64)
 
     @property
     def histogram(self) -> Histogram:
-        return Histogram(self._exponent, self._counts[: 2 * HALF_BINS], int(self._counts[2 * HALF_BINS :].sum()))
+        return Histogram(self.exponent, self.counts[: 2 * HALF_BINS], int(self.counts[2 * HALF_BINS :].sum()))
+
+
+class Tally:
+    """The range and histogram of one tensor. Each thread counts on its own: sharing the bins is slower."""
+
+    def __init__(self) -> None:
+        self._counters: defaultdict[int, _Counter] = defaultdict(_Counter)
+
+    def add(self, array: np.ndarray) -> bool:
+        """Returns False if the array holds NaN or an infinity."""
+        values = np.asarray(array, np.float32).ravel()
+        values.flags.writeable = False  # one array type, so one compiled loop
+        counter, done = self._counters[threading.get_ident()], 0
+        while done < values.size:
+            done, low, high = _count(values, done, 2.0**counter.exponent, counter.counts)
+            if not (math.isfinite(low) and math.isfinite(high)):
+                return False
+            counter.low, counter.high = min(counter.low, low + 0.0), max(counter.high, high + 0.0)
+            if done < values.size:
+                exponent = Histogram.exponent_for(max(-low, high))
+                counter.counts[: 2 * HALF_BINS] = counter.histogram.widened(exponent).counts
+                counter.exponent = exponent
+        return True
+
+    @property
+    def range(self) -> Range:
+        spans = [Range(each.low, each.high) for each in self._counters.values() if each.low <= each.high]
+        return reduce(Range.union, spans or [Range(0.0, 0.0)])
+
+    @property
+    def histogram(self) -> Histogram:
+        return reduce(Histogram.merged, [each.histogram for each in self._counters.values() or [_Counter()]])
+
+
+def warm_up() -> None:
+    """Load the compiled loops, or compile them on the first run after installing."""
+    Tally().add(np.ones(1, np.float32))

@@ -11,6 +11,8 @@ LEVELS = 255
 EPSILON = 1e-4
 """The count that stands in for an empty bin."""
 
+_TIE = 1e-12  # the rounding error of the prefix sums
+
 
 def entropy_threshold(histogram: Histogram, peak: float) -> float:
     """Exact zeros are left out. Every scale holds them exactly, and after a Relu they would outweigh all else."""
@@ -22,7 +24,8 @@ def entropy_threshold(histogram: Histogram, peak: float) -> float:
     divergences = kl_divergences(np.diff(moved))
     if not np.isfinite(divergences).any():
         return peak
-    return float(edges[BINS // 2 + LEVELS // 2 + int(divergences.argmin()) + 1])
+    first_best = int(np.argmax(divergences <= divergences.min() + _TIE))
+    return float(edges[BINS // 2 + LEVELS // 2 + first_best + 1])
 
 
 def kl_divergences(counts: np.ndarray) -> np.ndarray:

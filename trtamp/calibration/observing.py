@@ -64,7 +64,7 @@ def observe(
     session = Session(model, samples.calls, gpu=True) if model.outputs else None
     tallies = {}
     if counted:
-        from trtamp.calibration.counting import Tally  # Numba takes a third of a second to load
+        from trtamp.calibration.counting import Tally  # loads Numba, which 16-bit compiles never need
 
         tallies = {name: Tally() for name in counted}
 
@@ -88,7 +88,7 @@ def observe(
             if collector:
                 collector.collect(name, maker.op if maker else "", arrays[name])
         advance(size)
-    ranges = _ranges(keys, largest) | {name: tally.range or Range(0.0, 0.0) for name, tally in tallies.items()}
+    ranges = _ranges(keys, largest) | {name: tally.range for name, tally in tallies.items()}
     histograms = {name: tally.histogram for name, tally in tallies.items()}
     return Observation(ranges, histograms, session.provider if session else "")
 

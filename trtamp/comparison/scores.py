@@ -44,8 +44,10 @@ class Margins:
     def joined(cls, parts: list[Margins]) -> Margins | None:
         if len({part.classes for part in parts}) != 1:
             return None
-        columns = (np.concatenate([getattr(part, name) for part in parts]) for name in ("leads", "noise", "confidence"))
-        return cls(*columns, classes=parts[0].classes)  # type: ignore[misc]
+        leads, noise, confidence = (
+            np.concatenate([getattr(part, name) for part in parts]) for name in ("leads", "noise", "confidence")
+        )
+        return cls(leads, noise, confidence, parts[0].classes)
 
     @property
     def decisive(self) -> bool:

@@ -16,6 +16,7 @@ from trtamp.data.layout import Feed, Table, lay_out
 from trtamp.data.spool import Spool
 from trtamp.errors import InputError, one_line
 from trtamp.files import PathLike
+from trtamp.graph.exporter import raw_bytes
 from trtamp.graph.model import Variable
 from trtamp.numerics import is_float
 from trtamp.plan import Shape
@@ -166,7 +167,7 @@ def _scanned(tables: Callable[[], Iterable[Table]]) -> Samples:
             for unit in range(min(table.units_per_call, table.units - start)):
                 digest = xxhash.xxh3_64()
                 for units in block.values():
-                    digest.update(np.ascontiguousarray(units[unit]).reshape(-1).view(np.uint8))
+                    digest.update(raw_bytes(units[unit]).data)
                 hashes.append(digest.intdigest())
                 sizes.append(table.samples_per_unit)
     if not sizes:

@@ -30,7 +30,7 @@ def attach_gauges(model: Model, gauge: Gauge) -> list[Hashable]:
 def _gather(graph: gs.Graph, builder: Builder, gauge: Gauge) -> tuple[list[Hashable], Variable | None]:
     keys: list[Hashable] = []
     parts, nodes = [], []
-    one = builder.constant("gauge/shape", np.int64([1]))
+    one = builder.constant("gauge/shape", np.ones(1, np.int64))
     for node in graph.nodes:
         readings = gauge(builder, node)
         keys += readings

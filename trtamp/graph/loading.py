@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from trtamp.errors import InputError, MachineError, one_line
 from trtamp.files import PathLike, digest_of, reading
 from trtamp.graph.importer import import_model
-from trtamp.graph.inference import infer_types
+from trtamp.graph.inference import infer_types, type_custom_outputs
 from trtamp.graph.model import Model
 from trtamp.graph.weights import WeightReader
 
@@ -32,8 +32,14 @@ def load_model(source: ModelSource, libraries: Iterable[PathLike] = ()) -> Model
         model, digest = _read(source)
     else:
         raise InputError(f"A model is a path or an onnx.ModelProto, not a {type(source).__name__}.")
+    model = replace(model, digest=digest, libraries=tuple(map(os.path.abspath, libraries)))
+    if not 0 <= model.opset <= (newest := onnx.defs.onnx_opset_version()):
+        raise InputError(
+            f"The model has opset {model.opset}, and the installed onnx knows up to {newest}. Upgrade onnx."
+        )
+    type_custom_outputs(model)
     infer_types(model)
-    return replace(model, digest=digest, libraries=tuple(map(os.path.abspath, libraries)))
+    return model
 
 
 def download(address: str) -> Path:

@@ -54,10 +54,10 @@ _MOVER = _T.MOVES | _T.SELECTS | _T.LINEAR
 
 ROWS: list[tuple[str, Operator]] = [
     ("Conv ConvTranspose Gemm MatMul", Operator(_C.LOW, _T.BILINEAR, "runs on tensor cores")),
-    ("Einsum LSTM GRU RNN Attention", Operator(_C.LOW, why="runs on tensor cores")),
+    ("Einsum LSTM GRU RNN Attention GroupedMatMul", Operator(_C.LOW, why="runs on tensor cores")),
     ("Exp", Operator(_C.FP32, _T.BF16_SAFE, "magnifies the rounding of its input")),
     (
-        "Log Pow Reciprocal Tan Sinh Cosh Asin Acos Atanh Acosh Asinh",
+        "Log Pow Reciprocal Tan Sinh Cosh Asin Acos Atanh Acosh Asinh Log1p Expm1",
         Operator(_C.FP32, why="magnifies the rounding of its input"),
     ),
     ("Softplus Elu Selu", Operator(_C.FP32, why="takes an exponential")),
@@ -71,7 +71,7 @@ ROWS: list[tuple[str, Operator]] = [
     ("LRN", Operator(_C.FP32, _T.BF16_SAFE, _SUMS)),
     (
         "CumSum CumProd LogSoftmax LpNormalization MeanVarianceNormalization LpPool GlobalLpPool Det DFT STFT "
-        "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss",
+        "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss LogCumSumExp LinearAttention",
         Operator(_C.FP32, why=_SUMS),
     ),
     ("TopK Unique Hardmax", Operator(_C.FP32, why="rounding would make ties")),
@@ -96,7 +96,7 @@ ROWS: list[tuple[str, Operator]] = [
     (
         "Sigmoid Tanh Erf Sqrt Gelu HardSigmoid HardSwish Swish SwiGLU Mish Celu Softsign ThresholdedRelu Shrink Sign "
         "Sin Cos Atan BatchNormalization Resize Upsample Dropout Scatter ScatterElements ScatterND Col2Im "
-        "RotaryEmbedding",
+        "RotaryEmbedding GeGLU CausalConvWithState",
         Operator(_C.NEUTRAL),
     ),
     ("Floor Ceil Round", Operator(_C.NEUTRAL, _T.INDEXES)),
@@ -112,7 +112,7 @@ ROWS: list[tuple[str, Operator]] = [
         "BitwiseOr BitwiseXor BitwiseNot BlackmanWindow HammingWindow HannWindow MelWeightMatrix ImageDecoder "
         "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer Optional OptionalGetElement "
         "OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
-        "SequenceMap SplitToSequence ConcatFromSequence",
+        "SequenceMap SplitToSequence ConcatFromSequence Pack Unpack DequantizePacked",
         Operator(_C.FIXED),
     ),
 ]

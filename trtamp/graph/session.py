@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
+import onnx.parser
 import onnxruntime as ort
 
 from trtamp.errors import InputError, MachineError, listed, one_line
@@ -19,6 +21,7 @@ LARGE_MODEL = 2**30
 """Past this many bytes of weights, memory counts for more than speed."""
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_KNOWN_OPSET = 22
 _NEWEST_SAFE_IR = 10  # ONNX Runtime refuses a newer number than it knows, whatever the model holds
 
 
@@ -39,6 +42,10 @@ class Session:
         """`batches` is how many calls there will be. `lean` makes no second copy of any weight."""
         proto, weights = skeleton(model)
         proto.ir_version = min(proto.ir_version, _NEWEST_SAFE_IR)
+        for entry in proto.opset_import:
+            # ONNX runs ahead of its runtime. An operator that is new since then still fails by name.
+            while not entry.domain and not _knows_opset(entry.version):
+                entry.version -= 1
         lean = lean or not optimize or model.weight_bytes() > LARGE_MODEL
         gpu = gpu and CUDA in ort.get_available_providers()
         in_order = any(has(node, Trait.RANDOM) for node in model.nodes())
@@ -62,6 +69,17 @@ class Session:
     def run(self, feed: Mapping[str, np.ndarray], outputs: Sequence[str] | None = None) -> list[Any]:
         with _running(feed):
             return self.native.run(outputs, feed)
+
+
+@cache
+def _knows_opset(opset: int) -> bool:
+    text = f'<ir_version: 10, opset_import: ["" : {opset}]> g (float x) => (float y) {{ y = Identity(x) }}'
+    try:
+        return opset <= _KNOWN_OPSET or bool(
+            ort.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), _options(1, False, True), [CPU])
+        )
+    except Exception:
+        return False
 
 
 @contextmanager
@@ -110,7 +128,6 @@ def _options(threads: int, optimize: bool, lean: bool) -> ort.SessionOptions:
     for key, value in {
         "session.use_external_initializer_file_buffers_directly": True,
         "session.disable_quant_qdq": True,  # fused integer kernels round differently from TensorRT
-        "session.allow_released_opsets_only": False,
         "session.intra_op.allow_spinning": False,
         "session.disable_prepacking": lean,
     }.items():

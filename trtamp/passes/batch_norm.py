@@ -27,7 +27,7 @@ def fold_batch_norms(model: Model, spare: Container[str] = ()) -> int:
             between = norm.inputs[0]
             layer, affine = producer(between), _affine(norm)
             alone = len(between.outputs) == 1 and between.name not in exported
-            if layer in members and alone and affine and _fold(layer, *affine, builder):
+            if layer and layer in members and alone and affine and _fold(layer, *affine, builder):
                 result = norm.outputs[0]
                 norm.inputs.clear()
                 norm.outputs.clear()

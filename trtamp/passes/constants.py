@@ -42,7 +42,8 @@ def fold_constants(model: Model) -> int:
 
 
 def _ready(graph: gs.Graph, exported: set[str]) -> list[Node]:
-    ready, known = [], set()
+    ready = []
+    known: set[str] = set()
     for node in graph.nodes:
         pending = [each for each in node.inputs if each.name and not isinstance(each, gs.Constant)]
         if all(each.name in known for each in pending) and _can_fold(node, exported):
@@ -62,7 +63,7 @@ def _can_fold(node: Node, exported: set[str]) -> bool:
         sizes = [node.constant(slot) for slot in range(len(node.inputs))]
         if node.op not in ("ConstantOfShape", "Expand") or any(each is None for each in sizes):
             return False
-        size = math.prod(np.asarray(sizes[-1]).tolist()) * (np.size(sizes[0]) if node.op == "Expand" else 1)
+        size = math.prod(np.asarray(sizes[-1]).tolist()) * (np.asarray(sizes[0]).size if node.op == "Expand" else 1)
     return size is None or size <= max(_SMALL_RESULT, sum(_size(each) or 0 for each in node.inputs))
 
 

@@ -89,6 +89,11 @@ def collect(
 ) -> Calibration:
     """The statistics that planning needs. They have scales only if a collector chose them."""
     counted = tensors_to_quantize(model) if eight_bit else []
+    if counted:
+        with progress.stage("load"):
+            from trtamp.calibration.counting import warm_up  # Numba takes a third of a second to load
+
+            warm_up()
     if collector:
         collector.start(list(counted))
     with progress.stage("observe", samples.count) as advance:

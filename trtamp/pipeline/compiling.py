@@ -30,6 +30,7 @@ from trtamp.planning.facts import Facts
 from trtamp.planning.planner import Planner, Widened
 from trtamp.planning.validation import check_plan
 from trtamp.progress import Progress
+from trtamp.ranges import Calibration
 from trtamp.reporting.folder import ENGINE, MODEL, Result, check_destination, seal
 from trtamp.reporting.manifest import DataInfo, Manifest
 from trtamp.runtime.building import BuildJob, EngineInfo, build_engine
@@ -66,6 +67,8 @@ class _Compilation:
     ) -> None:
         self.origin, self.options, self.files, self.progress = origin, options, files, progress
         self.notes: list[str] = []
+        self.calibration: Calibration | None = None
+        self._last_lowered: tuple[Plan, Model] | None = None
         self.replay = Plan.load(options.plan) if isinstance(options.plan, str | os.PathLike) else options.plan
         replay = self.replay
         self.precision = replay.precision if replay else options.precision or "fp16"
@@ -175,23 +178,20 @@ class _Compilation:
                 self._last_lowered = plan, lower(self.model, plan)
         return self._last_lowered[1]
 
-    _last_lowered: tuple[Plan, Model] | None = None
-    calibration = None
-
     def _settled(self, widened: Widened) -> Outcome:
         verifier = self.verifier
         if self.planner is None:
             assert self.replay is not None
             plan = self.replay.replace(profiles=tuple(self.profiles))
             check_plan(plan, Facts(self.model, {}))
-            return Outcome(plan, verifier and verifier.judge(self._lowered(plan)), {})
+            return Outcome(plan, verifier.judge(self._lowered(plan)) if verifier else None, {})
         if verifier is None:
             return Outcome(self.planner.plan(widened), None, widened)
         return widen_to_tolerance(
             self.planner,
             widened,
             lambda plan: verifier.judge(self._lowered(plan)),
-            lambda: local_harm(self.model, self.calibration),
+            lambda: local_harm(self.model, self.calibration) if self.calibration else {},
         )
 
     def _finished(self) -> Result:

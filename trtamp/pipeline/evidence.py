@@ -31,7 +31,7 @@ class Evidence:
     labels: np.ndarray | None = None
 
     def shapes(self, stored: Calibration | None) -> SeenShapes:
-        return merge_shapes([each.shapes for each in (*self.real, *([stored] if stored else []))])
+        return merge_shapes([*(each.shapes for each in self.real), stored.shapes if stored else {}])
 
 
 def gather_evidence(

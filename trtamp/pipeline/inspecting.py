@@ -58,7 +58,11 @@ def _folder(folder: Path) -> dict[str, Any]:
     altered = [
         name for name, file in manifest.files.items() if name not in present or digest_of(folder / name) != file.sha256
     ]
-    found = _model(folder / MODEL) | {"kind": "folder", "manifest": manifest.as_json(), "altered": altered}
+    found: dict[str, Any] = _model(folder / MODEL) | {
+        "kind": "folder",
+        "manifest": manifest.as_json(),
+        "altered": altered,
+    }
     if PLAN in present:
         found["plan"] = Plan.load(folder / PLAN).as_json()
         for name, decision in found["plan"]["nodes"].items():

@@ -7,6 +7,7 @@ from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -130,7 +131,7 @@ class Inputs:
         }
         completed = dict(profile)
         for variable in (each for each in self._source.inputs if is_dynamic(each) and each.name not in profile):
-            own = {end: getattr(default.get(variable.name), end, variable.shape) for end in ends}
+            own: dict[str, Any] = {end: getattr(default.get(variable.name), end, variable.shape) for end in ends}
             if own["min"] is not None:
                 symbols = variable.shape or [None] * len(own["min"])
                 span = {

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtamp.graph.model import Model, Node, producer
+from trtamp.graph.model import Model, Node
 from trtamp.graph.operators import Trait, has
 from trtamp.numerics import FLOAT_NAMES, FP32, amp_cast
 from trtamp.ranges import Range, Ranges
@@ -112,24 +112,25 @@ def _variables(node: Node) -> list[gs.Tensor]:
 
 def tensors_to_measure(model: Model) -> list[str]:
     wanted = [each for graph in model.graphs() for each in graph.inputs] + model.outputs
-    bounded: set[str] = set()  # whatever the data
+    gates: set[str] = set()  # bounded whatever the data
+    convolved: set[str] = set()  # bounded only through a Conv's weights
     for node in model.nodes():
-        operands = _variables(node)
-        free = [each for each in operands if each.name not in bounded]
-        if _rule_for(node) is None:
-            wanted += node.outputs
-        elif node.op in _ALWAYS_BOUNDED or not free:
-            bounded.update(each.name for each in node.outputs)
-        elif node.op == "Conv":
+        operands, outputs = _variables(node), [each.name for each in node.outputs]
+        free = [each for each in operands if each.name not in gates]
+        loose = [each for each in operands if each.name in convolved]
+        if node.op == "Conv":
             wanted.append(node.inputs[0])  # so that loose bounds never build on each other
-        elif node.op == "Div" and node.constant(1) is None:
+        if _rule_for(node) is None or (node.op == "Div" and node.constant(1) is None):
+            wanted += [*node.outputs, *(each for each in loose if each.inputs[0].op != "Conv")]
+        elif node.op in _ALWAYS_BOUNDED or not free:
+            gates.update(outputs)
+        elif node.op == "Conv" or (loose and node.op != "Sub"):
+            convolved.update(outputs)
+        elif node.op in ("Add", "Sub", "Mul") and len(free if node.op == "Mul" else operands) > 1:
             wanted += node.outputs
-        elif len(free) > 1 and node.op in ("Add", "Sub", "Mul"):
-            fused = node.op == "Add" and any((maker := producer(each)) and maker.op == "Conv" for each in operands)
-            wanted += [] if fused else node.outputs
-    return list(
-        dict.fromkeys(each.name for each in wanted if each.dtype in FLOAT_NAMES and isinstance(each, gs.Variable))
-    )
+        convolved.difference_update(each.name for each in operands if node.op == "Conv")
+    floats = (each for each in wanted if each.dtype in FLOAT_NAMES and isinstance(each, gs.Variable))
+    return list(dict.fromkeys(each.name for each in floats))
 
 
 def infer_ranges(model: Model, measured: Ranges) -> tuple[dict[str, Range], set[str]]:
@@ -151,4 +152,27 @@ def infer_ranges(model: Model, measured: Ranges) -> tuple[dict[str, Range], set[
             combines = len(operands) > 1 and not has(node, Trait.MOVES)
             if node.op == "Conv" or combines or any(each.name in loose for each in operands):
                 loose.update(() if node.op in _ALWAYS_BOUNDED else outputs)
+    _tighten(model, ranges, loose)
     return ranges, loose
+
+
+def _tighten(model: Model, ranges: dict[str, Range], loose: set[str]) -> None:
+    """Work back from a measured Relu or Add to the Conv before it."""
+    exported, tightened = model.exported(), set()
+    for node in reversed(model.nodes()):
+        result = node.outputs[0].name if node.kind in ("Relu", "Add") else ""
+        vague = [each for each in node.inputs if each.name in loose]
+        if result not in ranges or (result in loose and result not in tightened) or len(vague) != 1:
+            continue
+        (operand,), span = vague, ranges[result]
+        if node.op == "Add":
+            other = ranges.get(node.inputs[node.inputs[0] is operand].name, ANY)
+            implied = Range(span.lo - other.hi, span.hi - other.lo)
+        elif len(operand.outputs) == 1 and operand.name not in exported and span.hi > 0:
+            implied = Range(-span.hi, span.hi)  # the Relu turns even an overflow to -inf into the right 0
+        else:
+            continue
+        known = ranges[operand.name]
+        ranges[operand.name] = _hull(max(known.lo, implied.lo), min(known.hi, implied.hi))
+        tightened.add(operand.name)
+    loose -= tightened

@@ -60,6 +60,11 @@ class Facts:
                 names.update(each.name for each in node.outputs if each.name)
         return names
 
+    @property
+    def loose(self) -> set[str]:
+        """Tensors whose ranges may be far too wide."""
+        return self._inferred[1]
+
     def in_doubt(self) -> list[str]:
         """Tensors whose bounds are too loose to say whether FP16 holds them. Measuring them settles it."""
         ranges, loose = self._inferred

@@ -49,18 +49,23 @@ def cancelling_nodes(facts: Facts, low: FloatType) -> dict[Node, str]:
         for operand in operands:
             span = facts.ranges[operand.name]
             swamped = span.peak >= _SMALLEST_OFFSET and 0 < (span.hi - span.lo) * loss < span.peak
-            cancels = result and len(operands) > 1 and result * loss < span.peak < float("inf")
+            cancels = (
+                result
+                and operand.name not in facts.loose
+                and len(operands) > 1
+                and result * loss < span.peak < float("inf")
+            )
             if swamped or cancels:
                 found[node] = f"{operand.name!r} holds small differences of values near {span.peak:.3g}"
                 pending.append(operand)
     while pending:
         tensor = pending.pop()
-        node = producer(tensor)
-        if node in facts.signatures and node is not None:
-            fresh = node not in found
-            found.setdefault(node, f"{tensor.name!r} holds small differences of large values")
-            large = (each for each in facts.operands(node) if (facts.peak(each) or 0) * 4 >= (facts.peak(tensor) or 0))
-            pending += large if fresh and is_light(node) else ()
+        maker = producer(tensor)
+        if maker is not None and maker in facts.signatures:
+            fresh = maker not in found
+            found.setdefault(maker, f"{tensor.name!r} holds small differences of large values")
+            large = (each for each in facts.operands(maker) if (facts.peak(each) or 0) * 4 >= (facts.peak(tensor) or 0))
+            pending += large if fresh and is_light(maker) else ()
     return found
 
 
@@ -108,7 +113,8 @@ def _prepares_a_sum(node: Node) -> bool:
 
 def _users_of_inverse(node: Node) -> list[Node]:
     """The products with 1/x, which is huge on an all-zero row. A gain may be multiplied in first."""
-    users, pending = [], list(node.outputs[0].outputs)
+    users: list[Node] = []
+    pending = list(node.outputs[0].outputs)
     while pending and len(users) < _LONGEST_FORMULA:
         user = pending.pop()
         if user.kind == "Mul" or has(user, Trait.MOVES):

@@ -1,0 +1,132 @@
+"""Builds small models in plain sight, and looks inside results with ONNX and ONNX Runtime alone."""
+
+import zlib
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime as ort
+from onnx import TensorProto, numpy_helper
+
+import trtamp
+
+TYPES = {TensorProto.FLOAT: "fp32", TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16", TensorProto.INT8: "int8"}
+random = np.random.default_rng(0)
+
+
+def reseed(name):
+    random.bit_generator.state = np.random.default_rng(zlib.crc32(name.encode())).bit_generator.state
+
+
+def normal(*shape, scale=1.0):
+    return np.asarray(random.standard_normal(shape) * scale, np.float32)
+
+
+def weight(*shape, gain=1.0):
+    fan_in = shape[0] if len(shape) == 2 else np.prod(shape[1:])
+    return normal(*shape, scale=gain / np.sqrt(fan_in))
+
+
+def norm_parameters(channels):
+    positive = random.uniform(0.5, 2, (2, channels)).astype(np.float32)
+    return {"gain": positive[0], "offset": normal(channels), "mean": normal(channels), "variance": positive[1]}
+
+
+def model(text, opset=17, domains="", functions="", **constants):
+    header = f'<ir_version: 10, opset_import: ["" : {opset}{domains}]>'
+    proto = onnx.parser.parse_model(f"{header} g {text} {functions}")
+    for name, value in constants.items():
+        array = np.asarray(value)
+        is_python_float = array.dtype == np.float64
+        proto.graph.initializer.append(numpy_helper.from_array(np.float32(array) if is_python_float else array, name))
+    return proto
+
+
+def mlp():
+    return model(
+        """(float[N,32] x) => (float[N,32] y) {
+            [first] h = MatMul(x, a)  [relu] r = Relu(h)  [second] y = MatMul(r, b) }""",
+        a=weight(32, 32),
+        b=weight(32, 32),
+    )
+
+
+def convnet():
+    return model(
+        """(float[N,16,8,8] x) => (float[N,16,8,8] y) {
+            [stem] c = Conv<pads=[1,1,1,1]>(x, a, bias)  [relu] h = Relu(c)
+            [inner] d = Conv<pads=[1,1,1,1]>(h, b)  [sum] s = Add(d, h)  [last_relu] r = Relu(s)  [head] y = Conv(r, w) }""",
+        a=weight(16, 16, 3, 3),
+        b=weight(16, 16, 3, 3),
+        w=weight(16, 16, 1, 1),
+        bias=normal(16),
+    )
+
+
+def noise(source, count=32):
+    shapes = {each.name: [dim.dim_value for dim in each.type.tensor_type.shape.dim] for each in source.graph.input}
+    return {name: normal(count * max(shape[0], 1), *shape[1:]) for name, shape in shapes.items()}
+
+
+def convert(source, precision="fp16", **options):
+    """Compile without an engine. Every model that comes out must pass ONNX's full check."""
+    result = trtamp.compile(source, precision=precision, **{"engine": False, **options})
+    onnx.checker.check_model(result.model, full_check=True)
+    return result
+
+
+def run(source, feed):
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(source.SerializeToString(), options).run(None, feed)
+
+
+def sqnr(expected, actual):
+    error = np.float64(expected) - actual
+    return 10 * np.log10(np.sum(np.float64(expected) ** 2) / (np.sum(error**2) + 1e-30))
+
+
+def worst_db(result):
+    return min(each.sqnr_db for each in result.verification.outputs.values())
+
+
+def types(result):
+    return {name: decision.type for name, decision in result.plan.nodes.items()}
+
+
+def tensor_types(proto):
+    graph = onnx.shape_inference.infer_shapes(proto).graph
+    values = (*graph.input, *graph.output, *graph.value_info)
+    found = {each.name: each.type.tensor_type.elem_type for each in values}
+    return {name: TYPES.get(code) for name, code in (found | {t.name: t.data_type for t in graph.initializer}).items()}
+
+
+def weights(proto):
+    return {tensor.name: numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
+
+
+def weight_types(proto):
+    return {tensor.name: TYPES.get(tensor.data_type) for tensor in proto.graph.initializer}
+
+
+def ops(proto):
+    return Counter(node.op_type for node in proto.graph.node)
+
+
+def casts(proto):
+    return Counter(TYPES.get(node.attribute[0].i) for node in proto.graph.node if node.op_type == "Cast")
+
+
+def node(proto, name):
+    return next(each for each in proto.graph.node if each.name == name)
+
+
+def maker(proto, tensor):
+    return next((each for each in proto.graph.node if tensor in each.output), None)
+
+
+def interface(proto):
+    constants = {tensor.name for tensor in proto.graph.initializer}
+    return [str(each) for each in (*proto.graph.input, *proto.graph.output) if each.name not in constants]

@@ -1,0 +1,125 @@
+import subprocess
+
+import numpy as np
+import pytest
+from kit import convert, convnet, mlp, model, noise, normal, types, weight
+
+import trtamp
+from trtamp.runtime import targets
+
+pytestmark = pytest.mark.rtx
+
+
+def built(source, precision="fp16", **options):
+    return convert(source, precision, **({"engine": True, "backend": "rtx", "gpu": "sm89"} | options))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8"])
+def test_an_engine_is_built_in_each_precision(precision):
+    source = convnet()
+    result = built(source, precision, data=noise(source))
+    engine = result.manifest.engine
+    assert (engine.backend, engine.gpus, engine.bytes) == ("rtx", ("sm89",), len(result.engine))
+    eight_bit = {name for layer in engine.layers if layer.eight_bit for name in layer.nodes}
+    assert {"stem", "inner", "head"} <= eight_bit if precision == "int8" else not eight_bit
+    assert "TensorRT-RTX" in result.summary() and not result.manifest.ran_on_gpu
+
+
+def test_with_no_gpu_the_engine_is_for_every_gpu_that_has_the_types():
+    if targets.examine("rtx").gpu_name:
+        pytest.skip("a GPU is present, so it is the target")
+    gpus = built(mlp(), "bf16", gpu=None).manifest.engine.gpus
+    assert "sm75" not in gpus and {"sm80", "sm89", "sm120"} <= set(gpus)
+
+
+def test_build_takes_a_typed_graph_with_several_inputs_outputs_and_profiles(tmp_path):
+    source = model(
+        "(float[N,T,32] x, float[N,T,32] z) => (float[N,T,32] y, float[N,T,32] s) { y = MatMul(x, a)  s = Add(y, z) }",
+        a=weight(32, 32),
+    )
+    typed = convert(source).model
+    with pytest.raises(trtamp.InputError, match="--shape x:MIN,OPT,MAX"):
+        trtamp.build(typed, backend="rtx", gpu="sm89")
+    result = trtamp.build(
+        typed, tmp_path / "out", shapes=["x:1x1x32,2x8x32,4x64x32", "x:64x8x32"], backend="rtx", gpu="sm89"
+    )
+    assert len(result.manifest.profiles) == 2 and "NOT verified" in result.summary()
+    assert (tmp_path / "out/model.engine").read_bytes() == result.engine
+
+
+def test_an_input_that_sets_a_shape_takes_its_range_from_the_data():
+    source = model(
+        "(float[1,32] x, int64[2] size) => (float[A,B] y) { h = MatMul(x, a)  y = Expand(h, size) }", a=weight(32, 32)
+    )
+    feeds = [{"x": normal(1, 32), "size": np.int64([rows, 32])} for rows in (2, 1, 5, 3)]
+    assert built(source, data=feeds).engine
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "(float[2,4] x) => (int64[2,K] y) { r = Relu(x)  [bad] y = NonZero(r) }",
+            r"cannot parse node 'bad' \(NonZero\).*--backend tensorrt",
+        ),
+        (
+            "(float[2,4] x) => (float[2,4] y) { [bad] y = acme.Twist(x) }",
+            r"node 'bad' \(acme\.Twist\).*--plugin-library",
+        ),
+        (
+            "(float[1,8,4] x, float[1,1,8] s) => (int64[K,3] y) "
+            "{ r = Relu(x)  t = Sigmoid(s)  [bad] n = NonMaxSuppression(r, t, most)  y = Abs(n) }",
+            r"cannot build node 'bad' \(NonMaxSuppression\).*--outputs",
+        ),
+    ],
+    ids=["parser", "plugin", "builder"],
+)
+def test_a_failure_names_the_node(tmp_path, text, message):
+    with pytest.raises(trtamp.BuildError, match=message) as caught:
+        built(model(text, domains=', "acme" : 1', most=np.int64([4])), output=tmp_path / "out")
+    assert caught.value.node == "bad" and caught.value.exit_status == 4
+    assert [each.name for each in tmp_path.iterdir()] == ["out.failed"]
+    assert (tmp_path / "out.failed/model.onnx").exists()
+
+
+def test_an_abort_of_the_builder_is_an_error_and_not_a_crash(tmp_path):
+    (tmp_path / "plugin.c").write_text(
+        "#include <stdlib.h>\n__attribute__((constructor)) void load(void) { abort(); }\n"
+    )
+    try:
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "plugin.so", tmp_path / "plugin.c"], check=True)
+    except FileNotFoundError:
+        pytest.skip("needs a C compiler")
+    with pytest.raises(trtamp.BuildError, match="aborts on"):
+        built(mlp(), plugin_libraries=[tmp_path / "plugin.so"])
+
+
+def test_a_node_that_tensorrt_refuses_in_a_narrow_type_is_widened():
+    source = model(
+        "(float[N,16,8,8] x) => (float[N,16,16,16] y) { [conv] h = Conv(x, a)  [refused] r = REFUSED  y = Conv(r, a) }".replace(
+            "REFUSED", 'Resize<mode="cubic">(h, , scales)'
+        ),
+        a=weight(16, 16, 1, 1),
+        scales=[1.0, 1, 2, 2],
+    )
+    result = built(source, "bf16")
+    assert (types(result)["conv"], types(result)["refused"]) == ("bf16", "fp32")
+    assert "TensorRT refuses 'refused'" in result.summary()
+
+
+def test_a_gpu_that_rtx_cannot_target_is_named():
+    with pytest.raises(trtamp.InputError, match=r"cannot target sm87.*--no-engine"):
+        built(mlp(), gpu="sm87")
+
+
+@pytest.mark.skipif(targets.is_installed("tensorrt"), reason="TensorRT is installed")
+def test_a_missing_backend_is_never_replaced_silently():
+    with pytest.raises(trtamp.MachineError, match="pip install tensorrt"):
+        built(mlp(), backend="tensorrt")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not targets.is_installed("tensorrt"), reason="needs the tensorrt extra")
+def test_tensorrt_builds_for_the_gpu_present():
+    source = convnet()
+    assert convert(source, "int8", data=noise(source), engine=True).manifest.engine.backend == "tensorrt"

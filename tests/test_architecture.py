@@ -1,0 +1,55 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import trtamp
+
+PACKAGE = Path(trtamp.__file__).parent
+TIERS = [
+    "errors numerics progress files documents parallel tensorrt_cache",
+    "graph plan ranges data",
+    "passes edits planning lowering simulation",
+    "runtime calibration refinement",
+    "comparison",
+    "search reporting",
+    "pipeline",
+    "cli __init__ __main__",
+]
+TIER = {name: index for index, names in enumerate(TIERS) for name in names.split()}
+INDEPENDENT = {2, 3}
+
+
+def imports():
+    for path in PACKAGE.rglob("*.py"):
+        unit = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for each in ast.walk(ast.parse(path.read_text())):
+            if isinstance(each, ast.ImportFrom):
+                yield unit, each.module
+            elif isinstance(each, ast.Import):
+                yield from ((unit, alias.name) for alias in each.names)
+
+
+def test_imports_point_only_to_earlier_tiers():
+    edges = {(unit, module.split(".")[1]) for unit, module in imports() if module.startswith("trtamp.")}
+    wrong = {
+        (unit, target)
+        for unit, target in edges
+        if unit != target and (TIER[target] > TIER[unit] or (TIER[target] == TIER[unit] and TIER[unit] in INDEPENDENT))
+    }
+    assert edges and not wrong
+
+
+def test_only_the_runtime_touches_tensorrt_and_nothing_touches_pytorch():
+    roots = {(unit, module.split(".")[0]) for unit, module in imports()}
+    assert not {unit for unit, root in roots if root in ("tensorrt", "tensorrt_rtx", "pycuda")} - {"runtime"}
+    assert not [unit for unit, root in roots if root == "torch"]
+
+
+def test_help_loads_no_heavy_library():
+    code = "import sys, trtamp.cli; trtamp.cli.make_parser(); print({'numpy', 'onnx', 'pydantic'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_every_public_name_resolves_and_functions_stay_callable():
+    assert all(callable(getattr(trtamp, name)) for name in trtamp.__all__)
