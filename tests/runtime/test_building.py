@@ -96,11 +96,9 @@ def test_an_abort_of_the_builder_is_an_error_and_not_a_crash(tmp_path):
 
 def test_a_node_that_tensorrt_refuses_in_a_narrow_type_is_widened():
     source = model(
-        "(float[N,16,8,8] x) => (float[N,16,16,16] y) { [conv] h = Conv(x, a)  [refused] r = REFUSED  y = Conv(r, a) }".replace(
-            "REFUSED", 'Resize<mode="cubic">(h, , scales)'
-        ),
+        "(float[N,16,8,8] x) => (float[N,16,8,8] y) "
+        "{ [conv] h = Conv(x, a)  [refused] r = HardSwish(h)  y = Conv(r, a) }",
         a=weight(16, 16, 1, 1),
-        scales=[1.0, 1, 2, 2],
     )
     result = built(source, "bf16")
     assert (types(result)["conv"], types(result)["refused"]) == ("bf16", "fp32")

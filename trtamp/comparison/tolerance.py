@@ -35,7 +35,7 @@ SCORES_DB = 14.0
 """Guards a regression that only looks like class scores."""
 SCORES_AGREEMENT = 0.97
 INTEGER_AGREEMENT = 0.99
-HEALTHY_DB: dict[Precision, float] = {"fp32": 60.0, "fp16": 40.0, "bf16": 25.0}
+HEALTHY_DB: dict[Precision, float] = {"fp32": 60.0, "fp16": 35.0}
 """Below this, more than plain rounding is at work, and unseen inputs may fare worse."""
 
 

@@ -26,6 +26,7 @@ from trtamp.simulation.runner import SimulatorRunner
 Outputs = dict[str, np.ndarray]
 Origin = Literal["held-out", "calibration", "given", "generated"]
 
+_WORTH_COLLECTING = 2**23
 _AFTER_A_HEAD = {"Softmax", "LogSoftmax", "Cast", "GlobalAveragePool", "ReduceMean", "Resize", "BatchNormalization"}
 
 
@@ -103,7 +104,8 @@ class Verifier:
         )
 
     def _run(self, model: Model, stage: str, rounding: bool) -> Iterator[tuple[Batch, Outputs]]:
-        gc.collect()  # graphs are cycles, and an earlier candidate's still holds its weights
+        if model.weight_bytes() > _WORTH_COLLECTING:
+            gc.collect()  # graphs are cycles, and an earlier candidate's still holds its weights
         with (
             self._progress.stage(stage, self.samples.count) as advance,
             SimulatorRunner(model, self.samples.calls, rounding) as runner,

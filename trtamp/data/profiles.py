@@ -147,18 +147,24 @@ def _smallest_sizes(
             if free and sizes[0] and not (axis == 0 and variable.name in batched and sizes[1] == 1):
                 groups.setdefault(sizes, []).append((variable.name, axis))
     found = {axis: least for (least, _), axes in groups.items() for axis in axes}
-    for (least, _), axes in groups.items():
-
-        def works(size: int, axes: list[Axis] = axes) -> bool:
-            return accepts(resized(feed, found | dict.fromkeys(axes, size)))
-
-        good = next((size for size in (2**power for power in range(least.bit_length())) if works(size)), least)
-        bad = good // 2
-        while good - bad > 1:
-            middle = (good + bad) // 2
-            good, bad = (middle, bad) if works(middle) else (good, middle)
-        found.update(dict.fromkeys(axes, good))
+    for axes in [*groups.values()] * (1 + (len(groups) > 1)):  # one group may have held another back
+        found.update(dict.fromkeys(axes, _least_accepted(found, axes, feed, accepts)))
     return found
+
+
+def _least_accepted(sizes: dict[Axis, int], axes: list[Axis], feed: Feed, accepts: Callable[[Feed], bool]) -> int:
+    """Powers of two come first, since many models take only multiples of one."""
+
+    def works(size: int) -> bool:
+        return accepts(resized(feed, sizes | dict.fromkeys(axes, size)))
+
+    known = sizes[axes[0]]
+    good = next(filter(works, (2**power for power in range((known - 1).bit_length()))), known)
+    bad = good // 2
+    while good - bad > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if works(middle) else (good, middle)
+    return good
 
 
 def _as_text(shapes: Any) -> str:

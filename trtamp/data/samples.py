@@ -16,8 +16,8 @@ from trtamp.data.layout import Feed, Table, lay_out
 from trtamp.data.spool import Spool
 from trtamp.errors import InputError, one_line
 from trtamp.files import PathLike
-from trtamp.graph.exporter import raw_bytes
 from trtamp.graph.model import Variable
+from trtamp.graph.weights import raw_bytes
 from trtamp.numerics import is_float
 from trtamp.plan import Shape
 from trtamp.ranges import SeenShapes, merge_shapes

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
 from trtamp.files import writing
 from trtamp.graph.model import Model, Node, Variable
-from trtamp.graph.weights import is_packed
+from trtamp.graph.weights import is_packed, raw_bytes
+from trtamp.graph.wire import write_model
 
 LARGEST_INLINE_MODEL = 2**30
-"""Half of protobuf's limit: writing a model inline takes three times its size in memory."""
+"""Half of protobuf's limit: other tools need three times an inline model's size in memory to read it."""
 
 _SMALL_WEIGHT = 4096  # bytes; shape inference must be able to read shapes, axes and scales
 _ALIGNMENT = 4096
@@ -23,8 +23,8 @@ _ALIGNMENT = 4096
 Store = Callable[[gs.Constant], tuple[str, int]]
 
 
-def to_proto(model: Model, store: Store | None = None) -> onnx.ModelProto:
-    """With `store`, each large weight only refers to the file name and offset that it returns."""
+def _to_proto(model: Model, store: Store) -> onnx.ModelProto:
+    """Each large weight only refers to the file name and offset that `store` returns for it."""
     proto = onnx.ModelProto()
     proto.CopyFrom(model.header)
     known = [entry for entry in proto.opset_import if not entry.domain]
@@ -32,7 +32,7 @@ def to_proto(model: Model, store: Store | None = None) -> onnx.ModelProto:
     _write_graph(model.graph, proto.graph)
     for constant in model.constants():
         values = constant.values
-        if store and values.nbytes > _SMALL_WEIGHT and values.dtype != object and not is_packed(values.dtype):
+        if values.nbytes > _SMALL_WEIGHT and values.dtype != object and not is_packed(values.dtype):
             tensor = proto.graph.initializer.add(name=constant.name, dims=values.shape)
             tensor.data_type = helper.np_dtype_to_tensor_dtype(values.dtype)
             tensor.data_location = onnx.TensorProto.EXTERNAL
@@ -52,29 +52,26 @@ def skeleton(model: Model) -> tuple[onnx.ModelProto, dict[str, gs.Constant]]:
         weights[location] = constant
         return location, 0
 
-    return to_proto(model, store), weights
-
-
-def raw_bytes(values: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    return _to_proto(model, store), weights
 
 
 def save_model(model: Model, path: Path) -> None:
     """Write `path`, and for a large model `path`.data beside it."""
     with writing(path):
         if model.weight_bytes() <= LARGEST_INLINE_MODEL:
-            proto = to_proto(model)
-        else:
-            with open(f"{path}.data", "wb") as file:
+            proto, weights = skeleton(model)
+            with open(path, "wb") as file:
+                write_model(file, proto, {each.name: each.values for each in weights.values()})
+            return
+        with open(f"{path}.data", "wb") as data:
 
-                def store(constant: gs.Constant) -> tuple[str, int]:
-                    file.write(bytes(-file.tell() % _ALIGNMENT))
-                    offset = file.tell()
-                    file.write(raw_bytes(constant.values).data)
-                    return f"{path.name}.data", offset
+            def store(constant: gs.Constant) -> tuple[str, int]:
+                data.write(bytes(-data.tell() % _ALIGNMENT))
+                offset = data.tell()
+                data.write(raw_bytes(constant.values).data)
+                return f"{path.name}.data", offset
 
-                proto = to_proto(model, store)
-        path.write_bytes(proto.SerializeToString())
+            path.write_bytes(_to_proto(model, store).SerializeToString())
 
 
 def _write_graph(graph: gs.Graph, proto: onnx.GraphProto) -> None:

@@ -79,7 +79,8 @@ class _Importer:
     def graph(self, proto: onnx.GraphProto, outer: Scope, arguments: Arguments, depth: int) -> gs.Graph:
         scope = outer.new_child()
         for tensor in proto.initializer:
-            values = self._arrays[tensor.name] if tensor.name in self._arrays else self._weights.array(tensor)
+            elsewhere = tensor.name in self._arrays and (not depth or tensor.external_data)
+            values = self._arrays[tensor.name] if elsewhere else self._weights.array(tensor)
             scope[tensor.name] = gs.Constant(self._tensor_name(tensor.name, depth), values)
         for sparse in proto.sparse_initializer:
             name = sparse.values.name

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
@@ -18,6 +19,7 @@ from trtamp.graph.importer import import_model
 from trtamp.graph.inference import infer_types, type_custom_outputs
 from trtamp.graph.model import Model
 from trtamp.graph.weights import WeightReader
+from trtamp.graph.wire import read_model
 
 ModelSource = PathLike | onnx.ModelProto
 HUB = "hf://"
@@ -26,7 +28,7 @@ HUB = "hf://"
 def load_model(source: ModelSource, libraries: Iterable[PathLike] = ()) -> Model:
     """Read a model and infer its types. A proto that is passed in is not changed."""
     if isinstance(source, onnx.ModelProto):
-        model = _imported(source, WeightReader(None), "The model")
+        model = _imported(source, WeightReader(None), {}, "The model")
         digest = hashlib.sha256(source.SerializeToString()).hexdigest()
     elif isinstance(source, str | os.PathLike):
         model, digest = _read(source)
@@ -66,7 +68,8 @@ def _read(source: PathLike) -> tuple[Model, str]:
     with reading(source, "model"), ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(digest_of, path)
         try:
-            proto = onnx.load(path, format="protobuf", load_external_data=False)
+            with open(path, "rb") as file:
+                proto, arrays = read_model(file)
         except DecodeError as error:
             raise InputError(
                 f"'{source}' is not an ONNX model, or it is truncated. Export, copy or download it again."
@@ -78,12 +81,12 @@ def _read(source: PathLike) -> tuple[Model, str]:
             if ".." not in PurePosixPath(location).parts:
                 download(f"{str(source).rpartition('/')[0]}/{location}")
     weights = WeightReader(path.parent, path.resolve().parent)
-    model = _imported(proto, weights, f"'{source}'")
+    model = _imported(proto, weights, arrays, f"'{source}'")
     digests += sorted(map(digest_of, weights.files))
     return model, digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
-def _imported(proto: onnx.ModelProto, weights: WeightReader, what: str) -> Model:
+def _imported(proto: onnx.ModelProto, weights: WeightReader, arrays: dict[str, np.ndarray], what: str) -> Model:
     if not (proto.graph.output and proto.opset_import):
         raise InputError(f"{what} is empty or truncated: it has no outputs or no opset. Export or copy it again.")
-    return import_model(proto, weights, {})
+    return import_model(proto, weights, arrays)

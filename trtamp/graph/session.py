@@ -12,9 +12,10 @@ import onnx.parser
 import onnxruntime as ort
 
 from trtamp.errors import InputError, MachineError, listed, one_line
-from trtamp.graph.exporter import raw_bytes, skeleton
+from trtamp.graph.exporter import skeleton
 from trtamp.graph.model import Model
 from trtamp.graph.operators import Trait, has
+from trtamp.graph.weights import raw_bytes
 from trtamp.parallel import core_count
 
 LARGE_MODEL = 2**30

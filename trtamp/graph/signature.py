@@ -14,6 +14,7 @@ _SCHEMA_TYPES: dict[str, FloatType] = {"tensor(float)": "fp32", "tensor(float16)
 
 # ONNX lets these operators' float inputs differ in type. TensorRT 10.3 does not.
 _ONE_TYPE = {"Pow", "BatchNormalization", "Attention", "RMSNormalization"}
+_OUTPUT_TYPE_IS_AN_ATTRIBUTE = {"Cast", "LayerNormalization"}
 
 
 @dataclass(frozen=True)
@@ -36,17 +37,12 @@ def signature_of(node: Node, opset: int) -> Signature | None:
     input_types, output_types, constraints = formal
     leading = {_at(input_types, slot) for slot in (floats if node.op in _ONE_TYPE else floats[:1])}
     allowed = frozenset.intersection(*(constraints.get(name, frozenset()) for name in leading))
-    return Signature(
-        source_type,
-        tuple(slot for slot in floats if _at(input_types, slot) in leading),
-        tuple(
-            slot
-            for slot, tensor in enumerate(node.outputs)
-            if tensor.dtype in FLOAT_NAMES
-            and (_at(output_types, slot) in leading or (node.op in _ONE_TYPE and slot == 0))
-        ),
-        allowed | {source_type},
-    )
+    results = [slot for slot, tensor in enumerate(node.outputs) if tensor.dtype in FLOAT_NAMES]
+    outputs = [slot for slot in results if _at(output_types, slot) in leading or (node.op in _ONE_TYPE and slot == 0)]
+    if outputs != results and node.op not in _OUTPUT_TYPE_IS_AN_ATTRIBUTE:
+        return Signature(source_type, (), (), frozenset({source_type}))
+    inputs = tuple(slot for slot in floats if _at(input_types, slot) in leading)
+    return Signature(source_type, inputs, tuple(outputs), allowed | {source_type})
 
 
 def default_attribute(op: str, name: str, opset: int) -> object:

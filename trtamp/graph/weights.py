@@ -68,6 +68,10 @@ class WeightReader:
         return self.files[path]
 
 
+def raw_bytes(values: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+
+
 def is_packed(dtype: np.dtype) -> bool:
     """Whether ONNX stores several values in a byte, where NumPy stores one."""
     return dtype.name in ("int4", "uint4", "int2", "uint2") or dtype.name.startswith(("float4", "float6"))

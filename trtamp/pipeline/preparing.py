@@ -29,6 +29,7 @@ from trtamp.simulation.widening import widen
 _OLDEST_OPSET = 13
 # 16-bit scales came in 19, and BF16 Conv and pooling in 22.
 _OPSET_FOR = {"int8": 19, "bf16": 22}
+_NEWEST_SIMULATED_QUANTIZERS = 25
 _MOST_SHAPE_VALUES = 8
 
 
@@ -37,10 +38,11 @@ def prepare(
 ) -> tuple[Model, list[str]]:
     """A cleaned copy in an opset that has `types`, and notes on what could not be done."""
     wanted = max(source.opset, _OLDEST_OPSET, *(_OPSET_FOR.get(kind, 0) for kind in types))
+    newest = newest or (_NEWEST_SIMULATED_QUANTIZERS if "int8" in types else wanted)
     model = source.copy()
     clean_up(model, spare)
     notes = []
-    for opset in (min(wanted, newest or wanted), _OLDEST_OPSET):
+    for opset in (min(wanted, newest), _OLDEST_OPSET):
         try:
             converted = convert_opset(model, opset)
         except InputError as error:
