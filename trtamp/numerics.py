@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 FloatType = Literal["fp32", "fp16", "bf16"]
-Precision = Literal["fp32", "fp16", "bf16", "int8"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8", "int4"]
 
 FP32, FP16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 DTYPES: dict[FloatType, np.dtype] = {"fp32": FP32, "fp16": FP16, "bf16": BF16}
 FLOAT_NAMES: dict[Any, FloatType] = {dtype: name for name, dtype in DTYPES.items()}
 NARROW = frozenset({FP16, BF16})
-PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "bf16", "int8")
+PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "bf16", "int8", "fp8", "int4")
+EIGHT_BIT = frozenset({"int8", "fp8"})
 
 FP16_MAX = 65504.0
 FP16_MIN_NORMAL = 2.0**-14
 INT8_MAX = 127
+
+
+class Format(NamedTuple):
+    """A quantized type, and the least and greatest value that it holds."""
+
+    dtype: np.dtype
+    least: int
+    limit: int
+
+
+INT8 = Format(np.dtype(np.int8), -128, INT8_MAX)
+FP8 = Format(np.dtype(ml_dtypes.float8_e4m3fn), -448, 448)
+INT4 = Format(np.dtype(ml_dtypes.int4), -8, 7)
+QUANTIZED: dict[str, Format] = {"int8": INT8, "fp8": FP8, "int4": INT4}
 
 MASK_FLOOR = -30000.0
 """Stands in for a mask's huge negative value in FP16. Two such masks and a score still add up to a finite number."""
@@ -37,14 +52,27 @@ def amp_cast(x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
         return x.astype(FP32, copy=False).astype(dtype, copy=False)
 
 
-def quantize(x: np.ndarray, scale: ArrayLike) -> np.ndarray:
-    """INT8 as ONNX and TensorRT compute it: ties go to even, and the result saturates to [-128, 127]."""
-    steps = np.asarray(amp_cast(x, FP32) / np.asarray(scale, FP32))
-    return np.clip(np.rint(steps, out=steps), -128, INT8_MAX, out=steps).astype(np.int8)
+def quantize(x: np.ndarray, scale: ArrayLike, to: Format = INT8) -> np.ndarray:
+    """As ONNX and TensorRT compute it: ties go to even, and the result saturates."""
+    with np.errstate(over="ignore"):
+        steps = np.asarray(amp_cast(x, FP32) / np.asarray(scale, FP32))
+    np.clip(steps, to.least, to.limit, out=steps)
+    return (steps if to is FP8 else np.rint(steps, out=steps)).astype(to.dtype)
 
 
 def dequantize(q: np.ndarray, scale: ArrayLike) -> np.ndarray:
-    return np.multiply(q, np.asarray(scale, FP32), dtype=FP32)
+    values = q.astype(FP32)
+    values *= np.asarray(scale, FP32)
+    return values
+
+
+def weight_scales(weight: np.ndarray, to: Format, axis: int | None, block: int | None = None) -> np.ndarray:
+    """From the weight's own peaks: one scale, one for each index of `axis`, or one for each block along it."""
+    if axis is None or block is None:
+        return peaks(weight, axis) / to.limit
+    blocks = amp_cast(weight, FP32).reshape(*weight.shape[:axis], -1, block, *weight.shape[axis + 1 :])
+    # With so few levels, half a step of clipping pays for itself.
+    return np.maximum(blocks.max(axis + 1) / (to.limit + 0.5), blocks.min(axis + 1) / (to.least - 0.5))
 
 
 def scale_for(peak: float) -> float:
@@ -71,8 +99,10 @@ def peaks(x: np.ndarray, axis: int | None) -> np.ndarray:
     return np.maximum(x.max(others, initial=0), -x.min(others, initial=0))
 
 
-def along(vector: np.ndarray, axis: int | None, rank: int) -> np.ndarray:
-    """Shape a per-channel vector so that it broadcasts along `axis`."""
-    if axis is None or vector.ndim == 0:
-        return vector
-    return vector.reshape([-1 if index == axis % rank else 1 for index in range(rank)])
+def along(scales: np.ndarray, axis: int | None, rank: int, block: int | None = None) -> np.ndarray:
+    """Shape values for each index of `axis`, or for each block along it, so that they broadcast."""
+    if axis is None or scales.ndim == 0:
+        return scales
+    if block:
+        return scales.repeat(block, axis)
+    return scales.reshape([-1 if index == axis % rank else 1 for index in range(rank)])

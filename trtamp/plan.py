@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import zipfile
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 from pydantic import Field, field_serializer
@@ -13,7 +13,7 @@ from pydantic import Field, field_serializer
 from trtamp.documents import Document, Record
 from trtamp.errors import InputError
 from trtamp.files import PathLike, reading, writing
-from trtamp.numerics import FloatType, Precision
+from trtamp.numerics import DTYPES, FloatType, Precision
 
 Scale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Slot = Annotated[int, Field(ge=0)]
@@ -38,13 +38,14 @@ def shape_text(shape: Shape) -> str:
 
 
 class Quantizer(Record):
-    """Reads one input of a node through 8 bits."""
+    """Reads one input of a node through the node's quantized type."""
 
     input: Slot
     scale: Scale | tuple[Scale, ...] | None = None
-    """None, for a weight: its own largest magnitude over 127."""
+    """None, for a weight: from its own largest magnitudes, or from the plan's edits."""
     axis: Slot | None = None
-    """For a weight: the axis that has one scale per index."""
+    """For a weight: the axis that has one scale per index, or per block."""
+    block: Annotated[int, Field(gt=0)] | None = None
 
 
 class Decision(Record):
@@ -55,7 +56,7 @@ class Decision(Record):
     reason: str = "set in the plan"
     quantizers: tuple[Quantizer, ...] = ()
     float_type: FloatType = "fp16"
-    """For an 8-bit node: the type of its scales, bias and output."""
+    """For a quantized node: the type of its scales, bias and output."""
     fp32_inputs: tuple[Slot, ...] = ()
     mask_inputs: tuple[Slot, ...] = ()
     """In FP16: inputs whose huge negative values are raised to `numerics.MASK_FLOOR`."""
@@ -64,17 +65,31 @@ class Decision(Record):
     output_shift: Shift = 0
 
     @property
+    def is_quantized(self) -> bool:
+        return self.type not in DTYPES
+
+    @property
     def computes_in(self) -> FloatType:
-        return self.float_type if self.type == "int8" else self.type
+        return self.float_type if self.is_quantized else cast(FloatType, self.type)
 
 
 class WeightEdit(Record):
-    """New values for one constant input of one node. Other readers of that constant keep the old ones."""
+    """An array for one input of one node. Other readers of that input are not affected.
+
+    - values: replace a constant. Together, these edits keep the model's function.
+    - integers, scales: the rounded weight.
+    - factors: multiply an activation just before its quantizer. The rounded weight has their inverse.
+    - correction: replaces a bias, to make up for the rounding of `layer`.
+
+    All but the first kind lapse when their layer gets another type.
+    """
 
     node: str
     input: Slot
-    only_quantized: bool = False
-    """The edit makes up for rounding, so it lapses when the node is widened."""
+    role: Literal["values", "integers", "scales", "factors", "correction"] = "values"
+    layer: str | None = None
+    type: Precision | None = None
+    """The type that the layer had when the edit was made."""
 
 
 class Plan(Document):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -17,6 +17,9 @@ from trtamp.numerics import FP32, amp_cast
 from trtamp.parallel import in_parallel
 from trtamp.progress import Advance
 from trtamp.ranges import Histogram, Range
+
+Listener = Callable[[str, np.ndarray, np.ndarray], None]
+"""Sees a counted tensor's name, one batch of it and that batch's positions in the data, from any thread."""
 
 
 @runtime_checkable
@@ -47,12 +50,14 @@ def observe(
     counted: Sequence[str] = (),
     collector: Collector | None = None,
     advance: Advance = lambda count: None,
+    listener: Listener | None = None,
 ) -> Observation:
     """Find the range of each tensor in `ranged`, and the range and histogram of each in `counted`.
 
     `model` is all FP32, and is used up. Ranges are reduced inside the graph, so only counted tensors leave it.
     """
     tensors = model.tensors()
+    counted = [name for name in counted if name in tensors]  # the rest lie past an operator that cannot be run
     makers = {name: producer(tensors[name]) for name in counted}
     computed = [name for name, maker in makers.items() if maker]
     model.graph.outputs = [tensors[name] for name in computed]
@@ -78,6 +83,8 @@ def observe(
                     f"The tensor {name!r} holds NaN or an infinity when the FP32 model runs on the batch that starts "
                     f"at sample {batch.positions[0]}. Check that batch's preprocessing, or remove it."
                 )
+            if listener:
+                listener(name, arrays[name], batch.positions)
         return len(batch.positions), results[-1] if keys else None, arrays if collector else {}
 
     largest = np.full(len(keys), -np.inf, FP32)

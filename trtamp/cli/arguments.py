@@ -61,7 +61,7 @@ def _compile_options(parser: argparse.ArgumentParser) -> None:
         "--precision",
         metavar="TYPE",
         type=str.lower,
-        help="the narrowest type allowed: fp32, fp16 (default), bf16 or int8",
+        help="the narrowest type allowed: fp32, fp16 (default), bf16, int8, fp8 or int4",
     )
     add("--outputs", metavar="NAME", nargs="+", action="extend", help="cut the graph at these tensors")
     add("--io-type", metavar="TYPE", type=str.lower, help="the type of the float inputs and outputs")
@@ -141,6 +141,7 @@ def _data_options(group: Any) -> None:
     add("--samples", metavar="N", type=int, help="use only this many samples")
     add("--calibrator", metavar="C", type=str.lower, help="auto (default), entropy, max, percentile or mse")
     add("--percentile", metavar="P", type=float, help="for --calibrator percentile; default 99.99")
+    add("--placement", metavar="P", help="which operators are INT8: fused (default), smart or full")
     add("--ort-library", dest="ort_libraries", metavar="FILE", action="append", help="ONNX Runtime custom operators")
 
 

@@ -19,7 +19,7 @@ _MOST_ANSWERS_PER_SAMPLE = 512
 
 
 class OutputErrors(Record):
-    kind: Literal["scores", "values", "integers"]
+    kind: Literal["scores", "values", "integers", "detections"]
     broken: str | None = None
     """Why the output is wrong under any tolerance: another shape, or values that are not finite."""
     sqnr_db: float | None = None
@@ -30,13 +30,23 @@ class OutputErrors(Record):
     cosine: float | None = None
     max_abs_error: float | None = None
     agreement: float | None = None
-    """The share of unchanged answers: argmax over the class axis, or integer values."""
+    """The share of unchanged answers: argmax over the class axis, integer values, or matched boxes."""
     agreement_at_least: float | None = None
     expected_agreement: float | None = None
     score_kept: float | None = None
     top1: tuple[float, float] | None = None
     """With labels: FP32's accuracy and the candidate's."""
     failures: tuple[str, ...] = ()
+
+    @property
+    def noise(self) -> float:
+        """The error as a share of the signal: a measure that adds up over independent causes."""
+        if self.broken:
+            return 1e6
+        levels = [each for each in (self.centred_db, self.weakest_group_db) if each is not None]
+        if levels and self.kind != "integers":
+            return float(10 ** (-min(levels) / 10))
+        return 0.0 if self.agreement is None else (1 - self.agreement) ** 2
 
 
 class ErrorSums:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _RIVALS = 4
+_ENOUGH_FLIPS = 8
 _Z_95 = 1.645
 
 
@@ -59,10 +60,19 @@ class Margins:
 
         The score takes FP32's probabilities as the truth: swapping two near-equal classes costs almost nothing.
         """
-        sizes = np.sort(np.abs(self.noise), axis=None)
-        flips = 0.5 * (1 - np.searchsorted(sizes, self.leads, side="right") / len(sizes))
-        losses = flips * self.confidence[:, None] * -np.expm1(-self.leads)
-        return float(np.prod(1 - flips, axis=1).mean()), float(1 - losses.sum() / self.confidence.sum())
+        # The noise on close calls is what matters, and it differs from that on clear ones.
+        sizes = np.sort(np.abs(self.noise[self.leads <= np.median(self.leads)]))
+
+        def flips(leads: np.ndarray) -> np.ndarray:
+            return 0.5 * (1 - np.searchsorted(sizes, leads, side="right") / len(sizes))
+
+        # Few samples are close calls. Margins near zero are about evenly spread, so dividing them by some factor
+        # gives a set with that many times as many.
+        crowding = next((each for each in (4, 3, 2) if flips(self.leads / each).sum() <= _ENOUGH_FLIPS), 1)
+        chances = flips(self.leads / crowding)
+        losses = chances * self.confidence[:, None] * -np.expm1(-self.leads / crowding)
+        changed = 1 - np.prod(1 - chances, axis=1).mean()
+        return float(1 - changed / crowding), float(1 - losses.sum() / self.confidence.sum() / crowding)
 
 
 def lower_bound(share: float, count: int) -> float:

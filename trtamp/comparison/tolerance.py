@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from trtamp.comparison.measures import OutputErrors
 from trtamp.errors import InputError, listed
@@ -35,8 +35,15 @@ SCORES_DB = 14.0
 """Guards a regression that only looks like class scores."""
 SCORES_AGREEMENT = 0.97
 INTEGER_AGREEMENT = 0.99
+DETECTIONS_KEPT = 0.98
 HEALTHY_DB: dict[Precision, float] = {"fp32": 60.0, "fp16": 35.0}
 """Below this, more than plain rounding is at work, and unseen inputs may fare worse."""
+
+
+class Reading(NamedTuple):
+    complaint: str
+    excess: float
+    """About how many times more error there is than the limit allows. Above 1 is a failure."""
 
 
 @dataclass(frozen=True)
@@ -59,25 +66,24 @@ class Tolerance:
             general = {measure: limit for measure, limit in general.items() if _measured(measure, errors) is not None}
         return general | self.limits.get(name, {})
 
-    def failures(self, name: str, errors: OutputErrors, close: bool) -> tuple[str, ...]:
-        """`close` is the verdict of the element-wise comparison, where one was asked for."""
+    def shortfalls(self, name: str, errors: OutputErrors, close: bool) -> list[Reading]:
+        """How the output stands to each of its limits. `close` is the verdict of the element-wise comparison."""
         if errors.broken:
-            return (errors.broken,)
+            return [Reading(errors.broken, math.inf)]
         limits = self.limits_for(name, errors)
         if not limits:
-            return () if self.check else _default_failures(errors, self.precision)
-        found = (
-            []
-            if close
-            else [f"some values differ by more than both abs={limits.get('abs', 0):g} and rel={limits.get('rel', 0):g}"]
-        )
+            return [] if self.check else _default_readings(errors, self.precision)
+        bounds = f"abs={limits.get('abs', 0):g} and rel={limits.get('rel', 0):g}"
+        found = [] if close else [Reading(f"some values differ by more than both {bounds}", math.inf)]
         for measure, limit in limits.items():
             value = _measured(measure, errors)
             if value is None:
                 raise InputError(f"The output {name!r} has no {measure} to measure. Choose another measure for it.")
-            if measure not in ("abs", "rel") and (value > limit + 1e-12 if measure == "top1-drop" else value < limit):
-                found.append(f"{measure} is {value:.6g}, and the tolerance is {limit:g}")
-        return tuple(found)
+            if measure not in ("abs", "rel"):
+                text = f"{measure} is {value:.6g}, and the tolerance is {limit:g}"
+                value, limit = (1 - value, 1 - limit) if measure == "top1-drop" else (value, limit)
+                found.append(Reading(text, _excess(value, limit, {"sqnr": 0, "cosine": 1}.get(measure, 2))))
+        return found
 
     def require_measurable(self, outputs: Mapping[str, OutputErrors]) -> None:
         for measure in self.limits.get(None, {}):
@@ -132,20 +138,31 @@ def _measured(measure: str, errors: OutputErrors) -> float | None:
     return {"sqnr": errors.sqnr_db, "cosine": errors.cosine, "agreement": errors.agreement}.get(measure, 0.0)
 
 
-def _default_failures(errors: OutputErrors, precision: Precision) -> tuple[str, ...]:
-    floors: list[tuple[str, float | None, float]]
+def _excess(value: float, floor: float, power: int) -> float:
+    """`power` is 0 for decibels; else the power of a share's distance from 1 that grows as the error's energy does."""
+    if not power:
+        return float(10 ** min((floor - value) / 10, 30))
+    if floor >= 1:
+        return math.inf if value < 1 - 1e-12 else 0.0
+    return round(max(1 - value, 0) / (1 - floor), 9) ** power
+
+
+def _default_readings(errors: OutputErrors, precision: Precision) -> list[Reading]:
+    floors: list[tuple[str, float | None, float, int]]
     if errors.kind == "integers":
-        floors = [("the share of unchanged values", errors.agreement, INTEGER_AGREEMENT)]
+        floors = [("the share of unchanged values", errors.agreement, INTEGER_AGREEMENT, 2)]
+    elif errors.kind == "detections":
+        floors = [("the share of confident detections that both models have", errors.agreement, DETECTIONS_KEPT, 1)]
     else:
         floors = [
-            ("SQNR in dB", errors.sqnr_db, HEALTHY_DB.get(precision, 0.0)),
-            ("SQNR about the mean, in dB,", errors.centred_db, SCORES_DB if errors.kind == "scores" else VALUES_DB),
-            ("SQNR of one group of channels, in dB,", errors.weakest_group_db, VALUES_DB),
-            ("the estimated share of the task score kept", errors.score_kept, SCORE_KEPT),
-            ("the estimated share of unchanged answers", errors.expected_agreement, SCORES_AGREEMENT),
+            ("SQNR in dB", errors.sqnr_db, HEALTHY_DB.get(precision, 0.0), 0),
+            ("SQNR about the mean, in dB,", errors.centred_db, SCORES_DB if errors.kind == "scores" else VALUES_DB, 0),
+            ("SQNR of one group of channels, in dB,", errors.weakest_group_db, VALUES_DB, 0),
+            ("the estimated share of the task score kept", errors.score_kept, SCORE_KEPT, 1),
+            ("the estimated share of unchanged answers", errors.expected_agreement, SCORES_AGREEMENT, 2),
         ]
-    return tuple(
-        f"{what} is {value:.4g}, below {floor:g}"
-        for what, value, floor in floors
-        if value is not None and value < floor
-    )
+    return [
+        Reading(f"{what} is {value:.4g}, below {floor:g}", _excess(value, floor, power))
+        for what, value, floor, power in floors
+        if value is not None
+    ]

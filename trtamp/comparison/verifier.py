@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -10,8 +11,9 @@ import numpy as np
 from polygraphy.comparator import IterationResult, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
+from trtamp.comparison.detections import Layout, Matches, find_layout, selected_outputs
 from trtamp.comparison.measures import ErrorSums, OutputErrors
-from trtamp.comparison.tolerance import Limits, Tolerance
+from trtamp.comparison.tolerance import Limits, Reading, Tolerance
 from trtamp.data.samples import Batch, Samples
 from trtamp.data.spool import Spool
 from trtamp.documents import Record
@@ -39,7 +41,13 @@ class Verification(Record):
     passed: bool | None
     """None where the tolerance is "none"."""
     failures: tuple[str, ...]
+    excess: float
+    """About how many times more error there is than the tolerance allows."""
     outputs: dict[str, OutputErrors]
+
+    @property
+    def noise(self) -> float:
+        return sum(each.noise for each in self.outputs.values()) if self.outputs else math.inf
 
 
 class Verifier:
@@ -53,11 +61,13 @@ class Verifier:
         tolerance: Tolerance,
         labels: np.ndarray | None,
         progress: Progress,
+        stage: str = "verify",
     ) -> None:
         self.samples, self.tolerance = samples, tolerance
-        self._origin, self._labels, self._progress = origin, labels, progress
-        self._heads = {each.name: _is_head(each) for each in source.outputs}
-        self._reference = Spool()
+        self._origin, self._labels, self._progress, self._stage = origin, labels, progress, stage
+        self._heads = {each.name for each in source.outputs if _is_head(each)}
+        self._layout: Layout | None = None
+        self._reference, selected = Spool(), selected_outputs(source)
         for batch, outputs in self._run(source, "reference", rounding=False):
             for name, array in outputs.items():
                 if origin != "generated" and array.dtype.kind == "f" and np.isnan(array).any():
@@ -65,42 +75,50 @@ class Verifier:
                         f"The FP32 model itself gives NaN in {name!r} for the batch that starts at sample "
                         f"{batch.positions[0]}, so there is nothing to compare with. Check that batch and the model."
                     )
+            self._layout = self._layout or find_layout(outputs, selected)
             self._reference.append(outputs)
 
-    def judge(self, candidate: Model, stage: str = "verify") -> Verification:
+    def judge(self, candidate: Model) -> Verification:
         tolerance = self.tolerance
-        sums = {name: ErrorSums(head) for name, head in self._heads.items()}
-        close = dict.fromkeys(sums, True)
+        sums: dict[str, ErrorSums] = {}
+        apart: set[str] = set()
+        matches = Matches(self._layout) if self._layout else None
         kept: list[tuple[Outputs, Outputs]] = []
-        crash: tuple[str, ...] = ()
+        general: list[Reading] = []
         try:
             for (batch, actual), expected in zip(
-                self._run(candidate, stage, rounding=True), self._reference, strict=True
+                self._run(candidate, self._stage, rounding=True), self._reference, strict=True
             ):
                 labels = None if self._labels is None else self._labels.take(batch.positions, mode="clip")
                 for name, reference in expected.items():
-                    sums[name].add(reference, actual[name], len(batch.positions), labels)
-                    close[name] = close[name] and _is_close(reference, actual[name], tolerance.limits_for(name))
+                    sums.setdefault(name, ErrorSums(name in self._heads)).add(
+                        reference, actual[name], len(batch.positions), labels
+                    )
+                    if name not in apart and not _is_close(reference, actual[name], tolerance.limits_for(name)):
+                        apart.add(name)
+                if matches:
+                    matches.add(expected, actual)
                 kept += [(expected, actual)] if tolerance.check else []
         except RunError as error:  # FP32 ran on these inputs, so rounding has moved an index or a shape
-            crash = (str(error),)
+            sums, general = {}, [Reading(str(error), math.inf)]
         outputs = {name: each.result() for name, each in sums.items()}
-        if not crash:
+        if outputs:
+            outputs |= matches.judged(outputs) if matches else {}
             tolerance.require_measurable(outputs)
-            outputs = {
-                name: each.replace(failures=tolerance.failures(name, each, close[name]))
-                for name, each in outputs.items()
-            }
-        failures = crash or tuple(f"in {name!r}, {text}" for name, each in outputs.items() for text in each.failures)
-        if tolerance.check and not failures and not tolerance.check(*map(_joined, zip(*kept, strict=True))):
-            failures = ("the tolerance function returned false",)
+        readings = {name: tolerance.shortfalls(name, each, name not in apart) for name, each in outputs.items()}
+        general += [
+            Reading(f"in {name!r}, {text}", excess) for name, found in readings.items() for text, excess in found
+        ]
+        if tolerance.check and not _failures(general) and not tolerance.check(*map(_joined, zip(*kept, strict=True))):
+            general.append(Reading("the tolerance function returned false", math.inf))
         return Verification(
             samples=self.samples.count,
             data=self._origin,
             tolerance=tolerance.text,
-            passed=not failures if tolerance.enforced else None,
-            failures=failures,
-            outputs=outputs,
+            passed=not _failures(general) if tolerance.enforced else None,
+            failures=_failures(general),
+            excess=max((each.excess for each in general), default=0.0),
+            outputs={name: each.replace(failures=_failures(readings[name])) for name, each in outputs.items()},
         )
 
     def _run(self, model: Model, stage: str, rounding: bool) -> Iterator[tuple[Batch, Outputs]]:
@@ -115,6 +133,10 @@ class Verifier:
             ):
                 advance(len(batch.positions))
                 yield batch, outputs
+
+
+def _failures(readings: list[Reading]) -> tuple[str, ...]:
+    return tuple(each.complaint for each in readings if each.excess > 1)
 
 
 def _is_head(output: Variable) -> bool:

@@ -54,6 +54,10 @@ class Samples:
         return int(self.sizes[self.chosen].sum())
 
     @property
+    def positions(self) -> np.ndarray:
+        return np.flatnonzero(self.chosen.repeat(self.sizes))
+
+    @property
     def digest(self) -> str:
         """A fingerprint of the samples that does not depend on their order, batching or file."""
         return xxhash.xxh3_128_hexdigest(np.sort(self.hashes[self.chosen]).tobytes())

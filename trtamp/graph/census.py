@@ -14,11 +14,22 @@ from trtamp.numerics import FLOAT_NAMES
 Census = dict[str, dict[str, int]]
 
 
+def quantized_type(node: Node) -> str | None:
+    """The type in which a heavy node multiplies, if its operands come from DequantizeLinear nodes."""
+    types = set()
+    for operand in node.inputs[:2] if is_heavy(node) else ():
+        while (maker := producer(operand)) and maker.kind in ("Cast", "Transpose", "Reshape", "Flatten", "Identity"):
+            operand = maker.inputs[0]
+        types.add(str(maker.inputs[0].dtype) if maker and maker.kind == "DequantizeLinear" else "")
+    if "int4" in types:
+        return "int4"
+    return {"int8": "int8", "float8_e4m3fn": "fp8"}.get(types.pop()) if len(types) == 1 else None
+
+
 def type_of(node: Node) -> str:
     """The type of a node's first float input, or of its output if it has no input; else "other"."""
-    makers = [producer(tensor) for tensor in node.inputs[:2]]
-    if is_heavy(node) and all(maker and maker.kind == "DequantizeLinear" for maker in makers):
-        return str(node.inputs[0].inputs[0].inputs[0].dtype)
+    if quantized := quantized_type(node):
+        return quantized
     tensors = node.inputs or node.outputs
     return next((FLOAT_NAMES[tensor.dtype] for tensor in tensors if tensor.dtype in FLOAT_NAMES), "other")
 

@@ -83,7 +83,7 @@ def _write_graph(graph: gs.Graph, proto: onnx.GraphProto) -> None:
     exported = {tensor.name for tensor in graph.outputs}
     for node in graph.nodes:
         _write_node(node, proto.node.add())
-        if node.domain:
+        if node.is_custom:
             typed = (each for each in node.outputs if each.dtype is not None and each.name not in exported)
             proto.value_info.extend(map(_value_info, typed))
 

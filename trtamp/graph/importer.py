@@ -92,7 +92,7 @@ class _Importer:
                 inputs.append(self._declare(scope[value.name], value))
         nodes = self._nodes(proto.node, scope, arguments, depth)
         made = {tensor.name for node in nodes for tensor in node.outputs}
-        custom = {tensor.name for node in nodes if node.domain for tensor in node.outputs}
+        custom = {tensor.name for node in nodes if node.is_custom for tensor in node.outputs}
         for value in proto.value_info:
             # Annotations go stale, so they count only where nothing can be inferred.
             if value.name in scope and scope[value.name].name in custom:

@@ -10,7 +10,6 @@ from trtamp.errors import InputError, one_line
 from trtamp.graph.exporter import skeleton
 from trtamp.graph.importer import read_type
 from trtamp.graph.model import Model, Variable, producer
-from trtamp.graph.session import Session
 
 
 def infer_types(model: Model) -> None:
@@ -20,7 +19,7 @@ def infer_types(model: Model) -> None:
     for graph in _graphs(proto.graph):
         for output in graph.output:
             maker = producer(tensors[output.name])
-            if maker and not maker.domain and output.type.HasField("tensor_type"):
+            if maker and not maker.is_custom and output.type.HasField("tensor_type"):
                 output.type.tensor_type.ClearField("shape")
     try:
         inferred = onnx.shape_inference.infer_shapes(proto)
@@ -33,31 +32,6 @@ def infer_types(model: Model) -> None:
                 _read_inferred(tensor, value)
         for value in graph.output:
             _reconcile(tensors[value.name], value)
-
-
-def type_custom_outputs(model: Model) -> None:
-    """ONNX cannot infer what a custom operator makes, so ask ONNX Runtime. One that it lacks stays untyped."""
-    untyped = {
-        each.name: each
-        for node in model.graph.nodes
-        if node.domain
-        for each in node.outputs
-        if each.name and each.dtype is None
-    }
-    if not untyped:
-        return
-    probe = model.copy()
-    tensors = probe.tensors()
-    probe.graph.outputs = [tensors[name] for name in untyped]
-    try:
-        found = Session(probe, optimize=False).native.get_outputs()
-    except InputError:
-        return
-    for output in (each for each in found if each.type.startswith("tensor(")):
-        code = onnx.TensorProto.DataType.Value(output.type[len("tensor(") : -1].upper())
-        variable = untyped[output.name]
-        variable.declared = onnx.helper.make_tensor_value_info(output.name, code, output.shape or None)
-        read_type(variable, variable.declared)
 
 
 def _read_inferred(variable: Variable, value: onnx.ValueInfoProto) -> None:

@@ -15,8 +15,9 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from trtamp.errors import InputError, MachineError, one_line
 from trtamp.files import PathLike, digest_of, reading
+from trtamp.graph.custom import examine_custom_operators
 from trtamp.graph.importer import import_model
-from trtamp.graph.inference import infer_types, type_custom_outputs
+from trtamp.graph.inference import infer_types
 from trtamp.graph.model import Model
 from trtamp.graph.weights import WeightReader
 from trtamp.graph.wire import read_model
@@ -39,7 +40,7 @@ def load_model(source: ModelSource, libraries: Iterable[PathLike] = ()) -> Model
         raise InputError(
             f"The model has opset {model.opset}, and the installed onnx knows up to {newest}. Upgrade onnx."
         )
-    type_custom_outputs(model)
+    model = replace(model, opaque=examine_custom_operators(model))
     infer_types(model)
     return model
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,11 @@ class Node(gs.Node):
     def kind(self) -> str:
         """The operator's name, qualified unless it is a standard one."""
         return f"{self.domain}.{self.op}" if self.domain else self.op
+
+    @property
+    def is_custom(self) -> bool:
+        """TensorRT's plugins are often written in the standard domain."""
+        return bool(self.domain) or not _is_standard(self.op)
 
     @property
     def bodies(self) -> list[gs.Graph]:
@@ -88,6 +94,8 @@ class Model:
     """SHA-256 of the source and its external data."""
     libraries: tuple[str, ...] = ()
     """ONNX Runtime libraries with its custom operators."""
+    opaque: frozenset[str] = frozenset()
+    """Custom operators that ONNX Runtime does not have, such as TensorRT plugins."""
 
     @property
     def opset(self) -> int:
@@ -154,6 +162,11 @@ class Builder:
     def take(self) -> list[Node]:
         made, self._made = self._made, []
         return made
+
+
+@cache
+def _is_standard(op: str) -> bool:
+    return onnx.defs.has(op)
 
 
 def walk(graph: gs.Graph) -> Iterator[Node]:

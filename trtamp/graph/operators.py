@@ -74,7 +74,7 @@ ROWS: list[tuple[str, Operator]] = [
         "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss LogCumSumExp LinearAttention",
         Operator(_C.FP32, why=_SUMS),
     ),
-    ("TopK Unique Hardmax", Operator(_C.FP32, why="rounding would make ties")),
+    ("TopK Unique Hardmax", Operator(_C.FP32, _T.INDEXES, "rounding would make ties")),
     ("DeformConv GridSample AffineGrid MaxRoiPool", Operator(_C.FP32, why="reads coordinates")),
     ("Add Sub Sum Mean", Operator(_C.WIDEST, _T.LINEAR)),
     ("Mul", Operator(_C.WIDEST, _T.BILINEAR)),

@@ -33,6 +33,8 @@ class RunError(InputError):
 class CustomOperatorError(InputError):
     """ONNX Runtime has no implementation of one of the model's custom operators."""
 
+    operators: frozenset[str] = frozenset()
+
 
 class Session:
     """Safe to run from `workers` threads at once. One call per core beats one call spread over the cores."""
@@ -103,12 +105,14 @@ def _loading(model: Model) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        custom = sorted({node.kind for node in model.nodes() if node.domain and node.op in str(error)})
+        custom = sorted({node.kind for node in model.nodes() if node.is_custom and node.op in str(error)})
         if custom:
-            raise CustomOperatorError(
+            missing = CustomOperatorError(
                 f"ONNX Runtime cannot run the custom operator {listed(custom)}: {one_line(error)}. Give its library "
-                "with --ort-library, or cut the graph before it with --outputs."
-            ) from error
+                "with --ort-library."
+            )
+            missing.operators = frozenset(custom)
+            raise missing from error
         raise InputError(
             f"ONNX Runtime cannot load the model: {one_line(error)}. Export the model again, or cut the graph "
             "before that node with --outputs."

@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp import numerics
 from trtamp.graph.model import Builder, Variable
-from trtamp.numerics import DTYPES, FLOAT_NAMES, FP32, MASK_FLOOR, FloatType
+from trtamp.numerics import DTYPES, FLOAT_NAMES, FP32, MASK_FLOOR, FloatType, Format
 from trtamp.plan import Quantizer
 
 _LARGEST_FP16_SHIFT = 14
+
+
+@dataclass(frozen=True, eq=False)
+class Refined:
+    """The arrays of a plan's edits for one quantized input. Siblings with equal factors share one quantizer."""
+
+    factors: np.ndarray | None = None
+    integers: np.ndarray | None = None
+    scales: np.ndarray | None = None
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Refined) or self.factors is None or other.factors is None:
+            return self is other
+        return np.array_equal(self.factors, other.factors)
 
 
 @dataclass(frozen=True)
@@ -21,6 +38,8 @@ class Form:
     shift: int = 0
     floored: bool = False
     quantizer: Quantizer | None = None
+    through: Format | None = None
+    refined: Refined | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -32,7 +51,7 @@ class Form:
             self.type,
             f"shift{self.shift}" * bool(self.shift),
             "floored" * self.floored,
-            "dq" * bool(self.quantizer),
+            "dq" if self.quantizer else "balanced" * bool(self.refined),
         ]
         return "_".join(filter(None, parts))
 
@@ -57,11 +76,14 @@ class Variants:
     def _computed(self, form: Form) -> gs.Tensor:
         builder, made = self._builder, self._form
         result = self._variable(form.label, form.dtype)
-        if form.quantizer:
-            scale, zero = self._scale(numerics.stored_scale(np.asarray(form.quantizer.scale), form.dtype))
-            floats = self.get(replace(form, quantizer=None))
-            integers = builder.add("QuantizeLinear", [floats, scale, zero], self._variable("q", np.dtype(np.int8)))
+        if form.quantizer and form.through:
+            scale, zero = self._scale(numerics.stored_scale(np.asarray(form.quantizer.scale), form.dtype), form.through)
+            floats = self.get(Form(form.type, refined=form.refined))
+            integers = builder.add("QuantizeLinear", [floats, scale, zero], self._variable("q", form.through.dtype))
             return builder.add("DequantizeLinear", [integers, scale, zero], result)
+        if form.refined and form.refined.factors is not None:
+            factors = builder.constant(f"{self._name}/factors", numerics.amp_cast(form.refined.factors, form.dtype))
+            return builder.add("Mul", [self.get(Form(form.type)), factors], result)
         if form.floored:
             floor = builder.constant(f"{self._name}/floor", np.float32(MASK_FLOOR))
             return builder.cast(builder.add("Max", [self.get(WIDE), floor], self._variable("floored", FP32)), result)
@@ -75,24 +97,29 @@ class Variants:
 
     def _stored(self, form: Form) -> gs.Tensor:
         values, builder = self._source.values, self._builder
-        if quantizer := form.quantizer:
-            wanted = quantizer.scale
+        if form.quantizer and form.through:
+            axis, block, refined = form.quantizer.axis, form.quantizer.block, form.refined or Refined()
+            wanted = form.quantizer.scale if refined.scales is None else refined.scales
             if wanted is None:
-                wanted = numerics.peaks(values, quantizer.axis) / numerics.INT8_MAX
+                wanted = numerics.weight_scales(values, form.through, axis, block)
             scales = numerics.stored_scale(np.asarray(wanted), form.dtype)
-            integers = numerics.quantize(values, numerics.along(scales, quantizer.axis, values.ndim))
-            inputs = [builder.constant(f"{self._name}/int8", integers), *self._scale(scales)]
-            axis = {} if quantizer.axis is None else {"axis": quantizer.axis}
-            return builder.add("DequantizeLinear", inputs, self._variable(form.label, form.dtype), **axis)
+            if refined.integers is None:
+                integers = numerics.quantize(values, numerics.along(scales, axis, values.ndim, block), form.through)
+            else:  # NumPy's files hold only its own types
+                integers = refined.integers.view(form.through.dtype)
+            scale, zero = self._scale(scales, form.through)
+            inputs = [builder.constant(f"{self._name}/quantized", integers), scale, *([] if block else [zero])]
+            attrs = {name: value for name, value in (("axis", axis), ("block_size", block)) if value is not None}
+            return builder.add("DequantizeLinear", inputs, self._variable(form.label, form.dtype), **attrs)
         if form.shift:
             values = np.ldexp(numerics.amp_cast(values, FP32), -form.shift)
         if form.floored:
             values = np.maximum(numerics.amp_cast(values, FP32), np.float32(MASK_FLOOR))
         return builder.constant(f"{self._name}/{form.label}", numerics.amp_cast(np.asarray(values), form.dtype))
 
-    def _scale(self, scales: np.ndarray) -> tuple[gs.Constant, gs.Constant]:
+    def _scale(self, scales: np.ndarray, through: Format) -> tuple[gs.Constant, gs.Constant]:
         # With no zero point, ONNX means uint8 and TensorRT means int8.
-        zero = self._builder.constant(f"{self._name}/zero_point", np.zeros(scales.shape, np.int8))
+        zero = self._builder.constant(f"{self._name}/zero_point", np.zeros(scales.shape, through.dtype))
         return self._builder.constant(f"{self._name}/scale", scales), zero
 
     def _times(self, tensor: gs.Tensor, exponent: int, result: Variable) -> Variable:

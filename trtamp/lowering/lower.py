@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp.graph.model import Builder, Model, Node, producer
 from trtamp.graph.signature import signature_of
-from trtamp.lowering.forms import Form, Variants, form_of
-from trtamp.numerics import FLOAT_NAMES, amp_cast
+from trtamp.lowering.forms import Form, Refined, Variants, form_of
+from trtamp.numerics import FLOAT_NAMES, QUANTIZED, amp_cast
 from trtamp.plan import Decision, Plan
 
 
@@ -15,7 +16,7 @@ def lower(source: Model, plan: Plan) -> Model:
     """The typed model. Inputs and outputs keep their names, and so does each tensor's copy in its source type."""
     model = source.copy()
     builder = Builder(model)
-    _apply_edits(model, plan, builder)
+    refined = _apply_edits(model, plan, builder)
     tensors = {name: tensor for name, tensor in model.tensors().items() if tensor.dtype in FLOAT_NAMES}
     interface = {each.name: Form(plan.io_type) for each in (*model.inputs, *model.outputs) if plan.io_type}
     made = {name: form_of(tensor) for name, tensor in tensors.items()}
@@ -24,7 +25,7 @@ def lower(source: Model, plan: Plan) -> Model:
     for node in model.nodes():
         forms = {slot: form_of(each) for slot, each in enumerate(node.inputs) if each.name in tensors}
         if (decision := plan.nodes.get(node.name)) and (signature := signature_of(node, model.opset)):
-            forms |= {slot: _read_form(decision, slot) for slot in signature.inputs}
+            forms |= {slot: _read_form(decision, slot, refined.get((node.name, slot))) for slot in signature.inputs}
             result = Form(decision.computes_in, decision.output_shift if decision.type == "fp16" else 0)
             made |= {node.outputs[slot].name: result for slot in signature.outputs}
         for slot, form in forms.items():
@@ -59,14 +60,15 @@ def lower(source: Model, plan: Plan) -> Model:
     return model
 
 
-def _read_form(decision: Decision, slot: int) -> Form:
+def _read_form(decision: Decision, slot: int, refined: Refined | None) -> Form:
     if slot in decision.fp32_inputs:
         return Form("fp32")
     if decision.type == "fp16":
         return Form("fp16", decision.input_shifts.get(slot, 0), slot in decision.mask_inputs)
-    quantizers = decision.quantizers if decision.type == "int8" else ()
+    quantizers = decision.quantizers if decision.is_quantized else ()
     quantizer = next((each.replace(input=0) for each in quantizers if each.input == slot), None)
-    return Form(decision.computes_in, quantizer=quantizer)
+    through = QUANTIZED[decision.type] if quantizer else None
+    return Form(decision.computes_in, quantizer=quantizer, through=through, refined=refined)
 
 
 def _hand_over_name(tensor: gs.Tensor, made: Form, variants: Variants, named: Form, builder: Builder) -> None:
@@ -82,14 +84,21 @@ def _hand_over_name(tensor: gs.Tensor, made: Form, variants: Variants, named: Fo
             heir.name, heir.declared, tensor.declared = name, tensor.declared, None
 
 
-def _apply_edits(model: Model, plan: Plan, builder: Builder) -> None:
+def _apply_edits(model: Model, plan: Plan, builder: Builder) -> dict[tuple[str, int], Refined]:
+    """Replace constants now, and return what the quantized forms need."""
     nodes = {node.name: node for node in model.nodes()} if plan.edits else {}
+    arrays: dict[tuple[str, int], dict[str, np.ndarray]] = {}
     for edit, values in zip(plan.edits, plan.edit_values, strict=True):
         node = nodes[edit.node]
-        if not edit.only_quantized or plan.nodes[edit.node].type == "int8":
-            old = node.operand(edit.input)
-            values = amp_cast(values, (node.inputs[0] if old is None else old).dtype)
-            if old is not None and len(old.outputs) == 1:
-                old.values = values
-            else:
-                node.set_operand(edit.input, builder.constant(f"{node.name}/input{edit.input}", values))
+        if edit.role != "values" and getattr(plan.nodes.get(edit.layer or edit.node), "type", None) != edit.type:
+            continue
+        if edit.role not in ("values", "correction"):
+            arrays.setdefault((edit.node, edit.input), {})[edit.role] = values
+            continue
+        old = node.operand(edit.input)
+        values = amp_cast(values, (node.inputs[0] if old is None else old).dtype)
+        if old is not None and len(old.outputs) == 1:
+            old.values = values
+        else:
+            node.set_operand(edit.input, builder.constant(f"{node.name}/input{edit.input}", values))
+    return {place: Refined(**found) for place, found in arrays.items()}

@@ -6,17 +6,17 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from trtamp.calibration.observing import Collector, observe
+from trtamp.calibration.observing import Collector, Listener, observe
 from trtamp.calibration.scales import check_calibrator, merge_statistics, scales_from_ranges, with_scales
 from trtamp.data.samples import Data, Samples
-from trtamp.errors import InputError, listed
+from trtamp.errors import InputError, listed, require_choice
 from trtamp.files import PathLike, read_text
 from trtamp.graph.loading import ModelSource, load_model
 from trtamp.graph.model import Model
 from trtamp.pipeline.preparing import Inputs, input_files, prepare
 from trtamp.planning.bounds import tensors_to_measure
 from trtamp.planning.facts import Facts
-from trtamp.planning.placement import tensors_to_quantize
+from trtamp.planning.placement import PLACEMENTS, tensors_to_quantize
 from trtamp.progress import Progress
 from trtamp.ranges import Calibration
 from trtamp.simulation.widening import widen
@@ -33,6 +33,7 @@ def calibrate(
     samples: int | None = None,
     calibrator: Calibrator = None,
     percentile: float | None = None,
+    placement: str = "fused",
     merge: Iterable[CalibrationSource] = (),
     file_format: str | None = None,
     ort_libraries: Iterable[PathLike] = (),
@@ -44,7 +45,7 @@ def calibrate(
     given new scales if a `calibrator` is named. `output` is written only once everything has worked.
     """
     progress = Progress.of(progress)
-    check_options(calibrator, percentile)
+    check_options(calibrator, percentile, placement)
     merge = [merge] if isinstance(merge, str | os.PathLike | Calibration) else list(merge)
     if data is None and not merge:
         raise InputError("There is nothing to calibrate on. Give real inputs with --data, or shards with --merge.")
@@ -62,7 +63,7 @@ def calibrate(
         with progress.stage("clean up"):
             prepared, _ = prepare(source, ["int8"])
         collector = calibrator if isinstance(calibrator, Collector) else None
-        shards.append(collect(prepared, read, True, collector, progress))
+        shards.append(collect(prepared, read, tensors_to_quantize(prepared, placement), collector, progress))
     if isinstance(calibrator, Collector) and (len(shards) > 1 or data is None):
         raise InputError("A collector sees only the data of one run, so it cannot be used with stored calibrations.")
     methods = {(shard.method, shard.percentile) for shard in shards if shard.scales}
@@ -78,17 +79,22 @@ def calibrate(
     return calibration
 
 
-def check_options(calibrator: Calibrator, percentile: float | None) -> None:
+def check_options(calibrator: Calibrator, percentile: float | None, placement: str) -> None:
+    require_choice("placement", placement, PLACEMENTS)
     if not isinstance(calibrator, str | Collector | None):
         raise InputError("A calibrator is a name, or an object with the methods start, collect and ranges.")
     check_calibrator(calibrator if isinstance(calibrator, str) else "auto", percentile)
 
 
 def collect(
-    model: Model, samples: Samples, eight_bit: bool, collector: Collector | None, progress: Progress
+    model: Model,
+    samples: Samples,
+    counted: Sequence[str],
+    collector: Collector | None,
+    progress: Progress,
+    listener: Listener | None = None,
 ) -> Calibration:
-    """The statistics that planning needs. They have scales only if a collector chose them."""
-    counted = tensors_to_quantize(model) if eight_bit else []
+    """The ranges that planning needs, and histograms of `counted`. It has scales only if a collector chose them."""
     if counted:
         with progress.stage("load"):
             from trtamp.calibration.counting import warm_up  # Numba takes a third of a second to load
@@ -97,7 +103,9 @@ def collect(
     if collector:
         collector.start(list(counted))
     with progress.stage("observe", samples.count) as advance:
-        seen = observe(widen(model, rounding=False), samples, tensors_to_measure(model), counted, collector, advance)
+        seen = observe(
+            widen(model, rounding=False), samples, tensors_to_measure(model), counted, collector, advance, listener
+        )
     ranges = seen.ranges
     if doubts := Facts(model, ranges).in_doubt():
         with progress.stage("observe", samples.count) as advance:
@@ -114,11 +122,13 @@ def collect(
     if not collector:
         return calibration
     table = collector.ranges()
-    if missing := [name for name in counted if name not in table]:
+    if missing := [name for name in seen.histograms if name not in table]:
         raise InputError(
             f"The collector gave no range for {listed(missing)}. It must give one for each tensor it was told of."
         )
-    return calibration.replace(scales=scales_from_ranges({name: table[name] for name in counted}, "The collector"))
+    return calibration.replace(
+        scales=scales_from_ranges({name: table[name] for name in seen.histograms}, "The collector")
+    )
 
 
 def choose_scales(

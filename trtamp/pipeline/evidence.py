@@ -1,4 +1,4 @@
-"""Divides a compile's data between calibration and verification, and sets up both."""
+"""Divides a compile's data between calibration and verification."""
 
 from __future__ import annotations
 
@@ -6,18 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtamp.calibration.observing import Collector
 from trtamp.comparison.tolerance import Tolerance
 from trtamp.comparison.verifier import Origin
 from trtamp.data.labels import read_labels
 from trtamp.data.samples import Samples
 from trtamp.errors import InputError
-from trtamp.graph.model import Model
-from trtamp.pipeline.calibrating import choose_scales, collect
 from trtamp.pipeline.options import CompileOptions
 from trtamp.pipeline.preparing import Inputs
 from trtamp.plan import Profile
-from trtamp.progress import Progress
 from trtamp.ranges import Calibration, SeenShapes, merge_shapes
 
 
@@ -40,7 +36,7 @@ def gather_evidence(
     stored: Calibration | None,
     tolerance: Tolerance,
     profiles: list[Profile],
-    eight_bit: bool,
+    quantized: bool,
 ) -> Evidence:
     data = None if options.data is None else inputs.tried(inputs.read(options.data, options.samples))
     limit = options.samples if data is None else None
@@ -52,41 +48,14 @@ def gather_evidence(
     if not real:
         if tolerance.enforced and not tolerance.is_default:
             raise InputError("A tolerance can only be checked on real inputs. Give --data, or drop --tolerance.")
-        # Made-up inputs lie outside the calibrated ranges, so they say nothing about 8 bits or about a given plan.
-        made_up = None if eight_bit or options.plan is not None else inputs.generate(profiles)
+        # Made-up inputs lie outside the calibrated ranges, so they say nothing about quantizers or about a given plan.
+        made_up = None if quantized or options.plan is not None else inputs.generate(profiles)
         return Evidence((), None if stored and stored.ranges else made_up, made_up, "generated")
     labels = None if options.labels is None else read_labels(options.labels, real[-1], options.samples is not None)
-    if options.plan is not None or (stored and stored.ranges) or (options.precision == "fp32" and not eight_bit):
+    if options.plan is not None or (stored and stored.ranges) or (options.precision == "fp32" and not quantized):
         seen = stored is not None and real[-1].digest in stored.data
         return Evidence(real, None, real[-1], "calibration" if seen else "given", labels)
     if data is None:
-        return Evidence(real, inputs.generate(profiles), held, "given", labels)
+        return Evidence(real, None if quantized else inputs.generate(profiles), held, "given", labels)
     observed, verifying = (data, held) if held else data.split()
     return Evidence(real, observed, verifying, "calibration" if verifying.overlaps(observed) else "held-out", labels)
-
-
-def calibration_for(
-    model: Model,
-    evidence: Evidence,
-    stored: Calibration | None,
-    options: CompileOptions,
-    eight_bit: bool,
-    progress: Progress,
-) -> Calibration | None:
-    """Stored scales are kept. Where they came without ranges, as in a TensorRT cache, the data adds those."""
-    calibrator, calibration = options.calibrator, stored
-    if isinstance(calibrator, Collector) and stored:
-        raise InputError("A collector and a stored calibration both give the scales. Drop one of them.")
-    if evidence.observed:
-        collector = calibrator if isinstance(calibrator, Collector) else None
-        counts = eight_bit and not evidence.observed.generated
-        calibration = collect(model, evidence.observed, counts, collector, progress)
-        if stored:
-            calibration = calibration.replace(method=stored.method, scales=stored.scales)
-    if calibration is None or not eight_bit:
-        return calibration
-    if calibration.method == "none" and not evidence.observed:
-        raise InputError(
-            "The calibration came from a 16-bit compile, and has no INT8 statistics. Run `trtamp calibrate`."
-        )
-    return choose_scales(calibration, calibrator, options.percentile, progress)

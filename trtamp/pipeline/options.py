@@ -15,14 +15,25 @@ from trtamp.data.samples import Data
 from trtamp.errors import InputError, require_choice
 from trtamp.files import PathLike
 from trtamp.graph.pins import Pin, PinSpecs, parse_pins
-from trtamp.numerics import DTYPES, PRECISIONS, FloatType, Precision
+from trtamp.numerics import DTYPES, EIGHT_BIT, PRECISIONS, FloatType, Precision
 from trtamp.pipeline.calibrating import CalibrationSource, Calibrator, check_options
 from trtamp.plan import Plan
 from trtamp.planning.policy import OpLists, Policy
 from trtamp.runtime.targets import MODULES, parse_gpus
 
 _DECIDED_BY_A_PLAN = (
-    *("calibrator", "calibration", "percentile", "granularity", "keep", "keep_op", "level", "promote", "allow"),
+    *(
+        "calibrator",
+        "calibration",
+        "percentile",
+        "granularity",
+        "placement",
+        "keep",
+        "keep_op",
+        "level",
+        "promote",
+        "allow",
+    ),
     *("deny", "op_lists", "narrow_weights", "outputs", "io_type"),
 )
 
@@ -42,6 +53,7 @@ class CompileOptions:
     percentile: float | None = None
     calibration: CalibrationSource | None = None
     granularity: str = "channel"
+    placement: str = "fused"
     keep: PinSpecs = ()
     keep_op: PinSpecs = ()
     level: str | None = None
@@ -68,7 +80,7 @@ class CompileOptions:
         require_choice("--io-type", self.io_type or "fp32", DTYPES)
         require_choice("granularity", self.granularity, ("channel", "tensor"))
         require_choice("backend", self.backend or "rtx", MODULES)
-        check_options(self.calibrator, self.percentile)
+        check_options(self.calibrator, self.percentile, self.placement)
         given = [
             each.name
             for each in fields(self)
@@ -78,14 +90,9 @@ class CompileOptions:
             raise InputError(
                 f"--plan decides every type, so {given[0]} has no effect with it. Drop it, or edit the plan."
             )
-        if self.plan is None and "int8" in self.types and self.data is None and self.calibration is None:
+        if self.calibrator is not None and EIGHT_BIT.isdisjoint(self.types) and self.precision != "int4":
             raise InputError(
-                "INT8 scales come only from real inputs. Give --data with a few hundred samples, or a stored "
-                "--calibration."
-            )
-        if self.calibrator is not None and "int8" not in self.types:
-            raise InputError(
-                f"--calibrator chooses INT8 scales, and {self.precision or 'fp16'} has none. Add --precision int8."
+                f"--calibrator chooses scales, and {self.precision or 'fp16'} has none. Add --precision int8."
             )
         if self.data is None and self.eval_data is None and (self.labels is not None or self.samples is not None):
             raise InputError("--labels and --samples apply to data, and none is given. Add --data.")

@@ -19,16 +19,18 @@ from trtamp.errors import InputError
 from trtamp.graph.loading import HUB, ModelSource
 from trtamp.graph.model import Model
 from trtamp.graph.session import CustomOperatorError, RunError, Session
-from trtamp.numerics import FP32, amp_cast
+from trtamp.numerics import FP32, QUANTIZED, amp_cast
 from trtamp.passes.cleanup import clean_up
 from trtamp.passes.opset import convert_opset
+from trtamp.passes.quantizers import repair_quantizers, standardise_quantizers
 from trtamp.plan import Profile, ShapeRange
+from trtamp.planning.quantizing import has_quantizers
 from trtamp.ranges import SeenShapes
 from trtamp.simulation.widening import widen
 
 _OLDEST_OPSET = 13
 # 16-bit scales came in 19, and BF16 Conv and pooling in 22.
-_OPSET_FOR = {"int8": 19, "bf16": 22}
+_OPSET_FOR = {"int8": 19, "fp8": 19, "int4": 21, "bf16": 22}
 _NEWEST_SIMULATED_QUANTIZERS = 25
 _MOST_SHAPE_VALUES = 8
 
@@ -38,24 +40,32 @@ def prepare(
 ) -> tuple[Model, list[str]]:
     """A cleaned copy in an opset that has `types`, and notes on what could not be done."""
     wanted = max(source.opset, _OLDEST_OPSET, *(_OPSET_FOR.get(kind, 0) for kind in types))
-    newest = newest or (_NEWEST_SIMULATED_QUANTIZERS if "int8" in types else wanted)
+    newest = newest or (wanted if QUANTIZED.keys().isdisjoint(types) else _NEWEST_SIMULATED_QUANTIZERS)
+    # INT8 can make do with FP32 scales, and BF16 with fewer operators.
+    needed = max([0, *({"int8": _OLDEST_OPSET, "fp8": 19, "int4": 21}.get(kind, 0) for kind in types)])
+    if needed > newest:
+        raise InputError(f"That precision needs opset {needed}, and the target takes up to {newest}. Choose another.")
     model = source.copy()
+    standardise_quantizers(model)
     clean_up(model, spare)
-    notes = []
-    for opset in (min(wanted, newest), _OLDEST_OPSET):
+    notes: list[str] = []
+    for opset in (min(wanted, newest), max(min(source.opset, newest), _OLDEST_OPSET)):
         try:
             converted = convert_opset(model, opset)
         except InputError as error:
-            if opset < source.opset or (opset == _OLDEST_OPSET and "int8" in types):
+            if opset < source.opset or max(source.opset, _OLDEST_OPSET * (opset > _OLDEST_OPSET)) < needed:
                 raise
-            notes.append(f"{error} Until then, some layers or scales stay in FP32.")
-            if source.opset >= _OLDEST_OPSET:
-                break
+            notes = notes or [f"{error} Until then, some layers or scales stay in FP32."]
         else:
             if converted is not model:
                 clean_up(model := converted, spare)
             break
-    return model, notes[:1]
+    if has_quantizers(model) and (rescaled := repair_quantizers(model)):
+        notes.append(
+            f"TensorRT takes only symmetric ranges, so {rescaled} of the model's activations now have coarser steps. "
+            "Compiling the FP32 model would be more accurate."
+        )
+    return model, notes
 
 
 def input_files(*sources: object) -> tuple[Path, ...]:

@@ -102,7 +102,7 @@ class Facts:
         signature = self.signatures[node]
         if wanted == signature.source_type:
             return None
-        if node.domain:
+        if node.is_custom:
             return "a custom operator keeps its types"
         if not signature.inputs or operator_of(node).op_class is OpClass.FIXED:
             return "its types are fixed by the model"
@@ -115,4 +115,4 @@ class Facts:
 
 def is_light(node: Node | None) -> bool:
     """Pointwise work, a reduction or a rearrangement: widening it costs little."""
-    return node is not None and not (is_heavy(node) or node.bodies or node.domain or has(node, Trait.STABLE))
+    return node is not None and not (is_heavy(node) or node.bodies or node.is_custom or has(node, Trait.STABLE))

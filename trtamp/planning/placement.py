@@ -1,55 +1,114 @@
-"""Where INT8 quantizers go."""
+"""Where quantizers go, so that TensorRT fuses them into the layers around them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtamp.graph.layers import Layer, weighted_layers
 from trtamp.graph.model import Model, Node, producer
-from trtamp.graph.operators import output_axis
+from trtamp.graph.operators import is_heavy
 from trtamp.numerics import FLOAT_NAMES
-from trtamp.plan import Decision, Quantizer
+
+PLACEMENTS = ("fused", "smart", "full")
+INT4_BLOCKS = (64, 32, 16)
+
+_CAPABLE = {
+    *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "Flatten", "Reshape", "Transpose", "Relu"),
+    *("Concat", "Add", "Mul", "BatchNormalization", "Gather"),
+}
+_TENSOR_CORE_WIDTH = 16
+_NEGLIGIBLE_SHARE = 0.002
 
 
-def weighted_layers(model: Model) -> dict[Node, int]:
-    """Nodes that TensorRT can run in INT8, each with the input that holds its weight."""
-    layers = {}
-    for node in model.graph.nodes:
-        if node.kind in ("Conv", "Gemm", "MatMul") and node.inputs[0].dtype in FLOAT_NAMES:
-            constant = [slot for slot in (0, 1) if node.constant(slot) is not None]
-            if len(constant) == 1 and (constant == [1] or node.op != "Conv"):
-                weight = node.inputs[constant[0]].values
-                if weight.ndim >= 2 and weight.size and np.isfinite(weight.flat[0]):
-                    layers[node] = constant[0]
-    return layers
+def companions(model: Model, placement: str) -> dict[Node, tuple[int, ...]]:
+    """Nodes with no weights that may read inputs in INT8, and those inputs."""
+    if placement == "fused":
+        return {node: (slot,) for node in model.graph.nodes if (slot := _skip_input(node)) is not None}
+    capable = {
+        node: slots
+        for node in model.graph.nodes
+        if node.kind in _CAPABLE
+        if (slots := tuple(slot for slot, each in enumerate(node.inputs) if _is_activation(each)))
+    }
+    if placement == "full":
+        return capable
+    after: set[Node] = set()
+    before: set[Node] = set()
+    for node in capable:
+        if any(is_heavy(maker := producer(each)) or maker in after for each in node.inputs):
+            after.add(node)
+    for node in reversed(capable):
+        if any(is_heavy(reader) or reader in before for each in node.outputs for reader in each.outputs):
+            before.add(node)
+    return {node: slots for node, slots in capable.items() if node in after and node in before}
 
 
-def tensors_to_quantize(model: Model) -> list[str]:
+def tensors_to_quantize(model: Model, placement: str = "fused") -> list[str]:
     """The activations that need a scale. Pins and 16-bit decisions have no say, so one calibration serves all."""
-    return list(dict.fromkeys(node.inputs[1 - slot].name for node, slot in weighted_layers(model).items()))
+    names = [layer.input.name for layer in weighted_layers(model).values()]
+    names += [node.inputs[slot].name for node, slots in companions(model, placement).items() for slot in slots]
+    return list(dict.fromkeys(names))
 
 
-def layer_quantizers(node: Node, weight: int, scale: float, per_channel: bool) -> tuple[Quantizer, ...]:
-    axis = output_axis(node, weight) if per_channel else None
-    return Quantizer(input=1 - weight, scale=scale), Quantizer(input=weight, axis=axis)
-
-
-def skip_quantizer(node: Node, decisions: Mapping[Node, Decision]) -> Quantizer | None:
-    """For a residual Add after an INT8 Conv: the quantizer that its skip input already has for another reader.
-
-    TensorRT then fuses Conv, Add, activation and the next quantizer, and never writes the skip tensor in float.
-    """
-
-    def is_int8_conv(other: Node | None) -> bool:
-        return other is not None and other.kind == "Conv" and other in decisions and decisions[other].type == "int8"
-
-    if node.kind != "Add" or any(isinstance(each, gs.Constant) for each in node.inputs):
+def why_not(layer: Layer, precision: str, placement: str, work: Mapping[str, float], total: float) -> str | None:
+    """Why a layer would gain nothing from this type, or cannot have it. `work` has each node's multiply-adds."""
+    if precision == "int4":
+        fits = layer.is_plain and not layer.kernel and int4_block(layer)
+        return None if fits else "INT4 is for a MatMul or Gemm whose depth is a multiple of 16"
+    if placement != "fused":
         return None
-    for slot in (0, 1):
-        branch, skip = node.inputs[1 - slot], node.inputs[slot]
-        reader = next((each for each in skip.outputs if is_int8_conv(each) and each.inputs[0] is skip), None)
-        if reader and is_int8_conv(producer(branch)) and len(branch.outputs) == 1:
-            return decisions[reader].quantizers[0].replace(input=slot)
-    return None
+    inputs, outputs, taps = layer.channels // layer.groups, layer.outputs, math.prod(layer.kernel)
+    one_row = work.get(layer.node.name, math.inf) <= layer.weight.size
+    if one_row and work[layer.node.name] < _NEGLIGIBLE_SHARE * total:
+        return "too small to gain from 8 bits"
+    if not layer.kernel:
+        fits = min(inputs, outputs) >= _TENSOR_CORE_WIDTH
+    elif precision == "fp8":
+        fits = min(inputs, outputs) > _TENSOR_CORE_WIDTH and taps <= 32
+    elif min(inputs, outputs) >= _TENSOR_CORE_WIDTH:
+        fits = True
+    elif layer.groups > 1:
+        fits = outputs % 8 == 0 and min(layer.kernel) >= 3
+    else:  # an RGB stem counts
+        fits = (inputs % 8 == 0 or outputs % 8 == 0) and max(inputs, outputs) >= _TENSOR_CORE_WIDTH
+    return None if fits else f"its shape has no fast {precision} kernel"
+
+
+def int4_block(layer: Layer) -> int | None:
+    """TensorRT takes only whole blocks."""
+    return next((size for size in INT4_BLOCKS if layer.depth % size == 0), None)
+
+
+def why_never(node: Node) -> str:
+    """For a heavy node that is not a weighted layer of the main graph."""
+    if node.op in ("MatMul", "Einsum", "Attention") and not any(
+        isinstance(each, gs.Constant) for each in node.inputs[:2]
+    ):
+        return "multiplies two activations; attention stays whole in 16 bits, where TensorRT fuses it"
+    if node.op in ("Conv", "Gemm", "MatMul"):
+        return "only a layer of the main graph with a constant weight is quantized"
+    return f"TensorRT runs {node.op} in float"
+
+
+def _is_activation(tensor: gs.Tensor) -> bool:
+    return isinstance(tensor, gs.Variable) and tensor.dtype in FLOAT_NAMES
+
+
+def _skip_input(node: Node) -> int | None:
+    """For a residual Add after a Conv: its other input.
+
+    With that in INT8, TensorRT fuses Conv, Add, activation and the next quantizer. The Conv's own result stays float.
+    """
+    if node.kind != "Add" or not all(map(_is_activation, node.inputs)):
+        return None
+    branches = [
+        (maker := producer(each)) is not None and maker.kind == "Conv" and len(each.outputs) == 1
+        for each in node.inputs
+    ]
+    if all(branches):  # a projection shortcut reads a tensor that the main branch reads too
+        return int(len(node.inputs[1].inputs[0].inputs[0].outputs) >= len(node.inputs[0].inputs[0].inputs[0].outputs))
+    slot = branches.index(False)
+    return slot if any(branches) and any(each.kind == "Conv" for each in node.inputs[slot].outputs) else None

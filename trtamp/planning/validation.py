@@ -5,11 +5,12 @@ from __future__ import annotations
 import onnx_graphsurgeon as gs
 
 from trtamp.errors import InputError, listed, suggestion
+from trtamp.graph.census import quantized_type
 from trtamp.graph.model import Node
 from trtamp.numerics import FLOAT_NAMES
 from trtamp.plan import Decision, Plan, Quantizer
 from trtamp.planning.facts import Facts
-from trtamp.planning.planner import FIRST_OPSET_WITH_16_BIT_SCALES
+from trtamp.planning.quantizing import FIRST_OPSET_WITH_16_BIT_SCALES
 
 
 def check_plan(plan: Plan, facts: Facts) -> None:
@@ -26,8 +27,11 @@ def check_plan(plan: Plan, facts: Facts) -> None:
         if problem := _problem(nodes[name], decision, facts):
             raise InputError(f"The plan cannot make {name!r} {decision.type}: {problem}. Correct that entry.")
     for edit in plan.edits:
-        if edit.node not in nodes or isinstance(nodes[edit.node].operand(edit.input), gs.Variable):
-            raise InputError(f"The plan edits input {edit.input} of {edit.node!r}, which is no weight. Compile again.")
+        operand = nodes[edit.node].operand(edit.input) if edit.node in nodes else None
+        if edit.node not in nodes or isinstance(operand, gs.Variable) != (edit.role == "factors"):
+            raise InputError(
+                f"The plan edits input {edit.input} of {edit.node!r}, which does not fit the model. Compile again."
+            )
 
 
 def _problem(node: Node, decision: Decision, facts: Facts) -> str | None:
@@ -42,10 +46,14 @@ def _problem(node: Node, decision: Decision, facts: Facts) -> str | None:
     ]
     if strays := [slot for slot in used if slot not in slots]:
         return f"it has no float input {strays[0]}"
-    if decision.type != "int8":
-        return None
+    if (kind := quantized_type(node)) or not decision.is_quantized:
+        return None if kind in (None, decision.type) else f"the model's own Q/DQ nodes make it {kind}"
+    if (decision.type == "int4") != any(each.block for each in decision.quantizers):
+        return f"its quantizers are for another type; compile with data and --keep NAME={decision.type} to get them"
+    if facts.model.opset < {"fp8": 19, "int4": 21}.get(decision.type, 13):
+        return f"opset {facts.model.opset} lacks that type"
     if not decision.quantizers:
-        return "it has no quantizers; compile with data and --keep NAME=int8 to get them"
+        return f"it has no quantizers; compile with data and --keep NAME={decision.type} to get them"
     if decision.float_type != "fp32" and facts.model.opset < FIRST_OPSET_WITH_16_BIT_SCALES:
         return f'opset {facts.model.opset} has only FP32 scales, so it needs "float_type": "fp32"'
     return next(filter(None, (_quantizer_problem(node, each) for each in decision.quantizers)), None)
@@ -58,6 +66,9 @@ def _quantizer_problem(node: Node, quantizer: Quantizer) -> str | None:
         return None if single else f"input {quantizer.input} is an activation, which takes one scale and no axis"
     if quantizer.axis is not None and quantizer.axis >= len(tensor.shape):
         return f"its weight has no axis {quantizer.axis}"
+    if quantizer.block:
+        whole = quantizer.axis is not None and tensor.shape[quantizer.axis] % quantizer.block == 0
+        return None if whole and quantizer.scale is None else "its weight needs an axis with whole blocks, and no scale"
     count = len(quantizer.scale) if isinstance(quantizer.scale, tuple) else None
     if quantizer.scale is not None and count != (None if quantizer.axis is None else tensor.shape[quantizer.axis]):
         return "its weight needs one scale, or an axis and one scale for each index of it"

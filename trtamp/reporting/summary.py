@@ -82,16 +82,15 @@ def error_text(errors: OutputErrors) -> str:
     if errors.broken:
         return errors.broken
     parts = []
-    if errors.kind != "integers" and errors.sqnr_db is not None:
+    if errors.kind in ("scores", "values") and errors.sqnr_db is not None:
         parts += (
             ["exact"]
             if errors.sqnr_db == EXACT_DB
             else [f"SQNR {errors.sqnr_db:.1f} dB", f"cosine {errors.cosine:.5f}"]
         )
     if errors.kind != "values" and errors.agreement is not None:
-        parts.append(
-            f"{errors.agreement:.1%} of answers unchanged (at least {errors.agreement_at_least:.1%} at 95% confidence)"
-        )
+        what = "confident detections matched" if errors.kind == "detections" else "answers unchanged"
+        parts.append(f"{errors.agreement:.1%} of {what} (at least {errors.agreement_at_least:.1%} at 95% confidence)")
     if errors.score_kept is not None:
         parts.append(
             f"from the margins, {errors.expected_agreement:.1%} unchanged and {errors.score_kept:.1%} of the score kept"

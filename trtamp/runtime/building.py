@@ -15,7 +15,7 @@ from trtamp.errors import BuildError, InputError, MachineError, one_line
 from trtamp.files import Scratch, writing
 from trtamp.graph.exporter import save_model
 from trtamp.graph.model import Model, Node
-from trtamp.numerics import FLOAT_NAMES
+from trtamp.numerics import FLOAT_NAMES, QUANTIZED
 from trtamp.plan import Profile
 from trtamp.progress import Advance
 from trtamp.runtime.layers import Layer, parse_layers
@@ -47,7 +47,8 @@ class BuildJob:
 
 def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance) -> EngineInfo:
     """`onnx_path` holds `model`."""
-    types = {FLOAT_NAMES.get(each.dtype, str(each.dtype)) for each in model.tensors().values()}
+    names = {**FLOAT_NAMES, **{each.dtype: name for name, each in QUANTIZED.items()}}
+    types = {names.get(each.dtype, "") for each in model.tensors().values()}
     job = replace(job, target=replace(job.target, capabilities=job.target.for_types(types)))
     seen = _attempt(onnx_path, engine_path, job, advance)
     if not seen.last("built"):
@@ -99,7 +100,7 @@ def _explained(model: Model, seen: Transcript, job: BuildJob, advance: Advance) 
     node = next((nodes[name] for name in named if name in nodes), None) or _first_failing(model, job, advance)
     if node is None:
         return BuildError(f"{title} {what} the model: {one_line(cause)}. Check the shapes, or try the other --backend.")
-    if node.domain:
+    if node.is_custom:
         advice = (
             "Give its plugin with --plugin-library and --backend tensorrt, or cut the graph before it with --outputs."
         )

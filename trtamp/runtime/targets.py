@@ -14,7 +14,7 @@ MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
 OLDEST_TENSORRT = (10, 3)
 
-LEAST_CAPABILITY = {"fp16": 70, "bf16": 80, "int8": 70, "fp8": 89}
+LEAST_CAPABILITY = {"fp16": 70, "bf16": 80, "int8": 70, "fp8": 89, "int4": 80}
 _JETSONS = {72, 87}
 JETSON_OPSET = 20
 """The newest opset that JetPack 6's TensorRT 10.3 documents."""

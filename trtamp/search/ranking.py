@@ -1,24 +1,75 @@
-"""Estimates how much harm INT8 does at each layer, without running the model."""
+"""Finds how much of the output's error each group of quantized layers causes, in few runs on a few samples.
+
+Each layer's own error is known without running anything; how much of it reaches the output is not. So stretches of the
+model are measured, the worst are halved and measured again, and within a stretch the layers' own errors decide.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from trtamp.calibration.thresholds import squared_errors
-from trtamp.graph.model import Model
+from trtamp.graph.layers import Layer
 from trtamp.numerics import INT8_MAX
-from trtamp.planning.placement import weighted_layers
 from trtamp.ranges import Calibration
 
+Group = tuple[str, ...]
 
-def local_harm(model: Model, calibration: Calibration) -> dict[str, float]:
-    """The squared error of quantizing each layer's input, as a share of that input's energy."""
-    harm = {}
-    for node, weight in weighted_layers(model).items():
-        name = node.inputs[1 - weight].name
-        harm[node.name] = 0.0
-        if name in calibration.histograms and name in calibration.scales:
-            thresholds = np.array([calibration.scales[name] * INT8_MAX, 0.0])
-            error, energy = squared_errors(calibration.histograms[name], thresholds)
-            harm[node.name] = error / energy if energy else 0.0
-    return harm
+_MOST_PROBES = 24
+_NEGLIGIBLE = 0.03  # of the total error
+
+
+def input_noise(layer: Layer, calibration: Calibration | None) -> float:
+    """A layer's own error where refinement has not measured it: that of its input, as a share of the input's energy."""
+    name = layer.input.name
+    if calibration is None or name not in calibration.histograms or name not in calibration.scales:
+        return 1.0
+    error, energy = squared_errors(calibration.histograms[name], np.array([calibration.scales[name] * INT8_MAX, 0.0]))
+    return float(error / energy) if energy else 0.0
+
+
+def measure_harm(
+    groups: Sequence[Group], own: Mapping[str, float], probe: Callable[[list[str]], float]
+) -> dict[Group, float]:
+    """`probe` gives the output's error with only the named layers quantized."""
+    prior = np.array([sum(own[name] for name in group) for group in groups]) + 1e-30
+    stretches: dict[tuple[int, int], float] = {}
+
+    def halve(start: int, end: int) -> None:
+        sums = np.cumsum(np.sqrt(prior[start:end]))
+        middle = start + 1 + int(np.abs(sums[:-1] - sums[-1] / 2).argmin())
+        for part in ((start, middle), (middle, end)):
+            stretches[part] = probe([name for group in groups[slice(*part)] for name in group])
+
+    if len(groups) < 2:
+        return dict.fromkeys(groups, 1.0)
+    halve(0, len(groups))
+    for _ in range(_MOST_PROBES // 2 - 1):
+        worst = max((part for part in stretches if part[1] - part[0] > 1), key=stretches.__getitem__, default=None)
+        if worst is None or stretches[worst] <= _NEGLIGIBLE * sum(stretches.values()):
+            break
+        del stretches[worst]
+        halve(*worst)
+    return {
+        groups[index]: (error + 1e-30) * prior[index] / prior[start:end].sum()
+        for (start, end), error in stretches.items()
+        for index in range(start, end)
+    }
+
+
+def cheapest(harm: Mapping[Group, float], cost: Mapping[Group, float], allowed: float) -> list[Group]:
+    """Groups to widen so that at most the share `allowed` of the harm is left, at little cost."""
+    excess = sum(harm.values()) * (1 - allowed)
+    chosen: list[Group] = []
+    for group in sorted(harm, key=lambda group: -harm[group] / cost[group]):
+        if excess <= 0 and allowed > 0:
+            break
+        chosen.append(group)
+        excess -= harm[group]
+    for group in sorted(chosen, key=lambda group: -cost[group]):  # the last one taken may have made others needless
+        if allowed > 0 and excess + harm[group] <= 0:
+            chosen.remove(group)
+            excess += harm[group]
+    return chosen

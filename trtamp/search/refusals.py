@@ -1,4 +1,4 @@
-"""What to widen when TensorRT refuses a node in a narrow type."""
+"""What to widen when TensorRT refuses a node in a narrow type, or runs it in a wider one."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ from trtamp.errors import BuildError
 from trtamp.graph.model import Model
 from trtamp.plan import Decision, Plan
 from trtamp.planning.planner import Planner, Widened
+from trtamp.runtime.building import EngineInfo
 
 _MOST_REFUSALS = 8
+_IN_FLOAT = "TensorRT ran a layer with these quantizers in float"
+_MULTIPLYING = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def widen_refused(
@@ -28,7 +31,7 @@ def widen_refused(
     alike = [name for name, each in plan.nodes.items() if (each.op, each.type) == (refused.op, refused.type)]
     pinned = {each.name for each in planner.pinned}
     wider = Decision(
-        type="fp16" if refused.type == "int8" else "fp32",
+        type="fp16" if refused.is_quantized else "fp32",
         reason=f"TensorRT refuses {node.name!r} ({refused.op}) in {refused.type}",
     )
     names = [name for name in (alike if again else [node.name]) if name not in pinned]
@@ -37,3 +40,21 @@ def widen_refused(
         for name in names
         if node.name not in pinned and getattr(earlier.get(name), "type", None) != wider.type
     }
+
+
+def widen_unconfirmed(plan: Plan, engine: EngineInfo, planner: Planner, earlier: Widened) -> dict[str, Decision]:
+    """Quantizers that TensorRT does not use cost accuracy and time, and gain nothing."""
+    if any(each.reason == _IN_FLOAT for each in earlier.values()):  # one more build is enough; the rest is reported
+        return {}
+    pinned = {each.name for each in planner.pinned}
+    names = (name for name in run_in_float(plan, engine) if plan.nodes[name].quantizers and name not in pinned)
+    return dict.fromkeys(names, Decision(type="fp16", reason=_IN_FLOAT))
+
+
+def run_in_float(plan: Plan, engine: EngineInfo | None) -> list[str]:
+    """Layers that the plan has in 8 bits and the engine does not."""
+    if engine is None or not engine.layers:
+        return []
+    eight_bit = {name for layer in engine.layers if layer.eight_bit for name in layer.nodes}
+    planned = [name for name, each in plan.nodes.items() if each.type in ("int8", "fp8") and each.op in _MULTIPLYING]
+    return [name for name in planned if name not in eight_bit]

@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 
 Suffices = Callable[[frozenset[str]], bool]
-
-
-def shortest_prefix(ranked: Sequence[str], suffices: Suffices) -> Sequence[str]:
-    """The whole of `ranked` is known to suffice."""
-    return ranked[: bisect_left(range(len(ranked)), True, key=lambda count: suffices(frozenset(ranked[:count])))]
 
 
 def pruned(groups: Sequence[Sequence[str]], suffices: Suffices, trials: int) -> frozenset[str]:

@@ -1,21 +1,41 @@
-"""The search: first what 16 bits cannot do, then which layers 8 bits cannot."""
+"""The search: first what 16 bits cannot do, then which layers 8 bits cannot.
+
+It is steered by calibration samples. Held-out samples only accept a plan, or say that more must be widened.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from trtamp.comparison.verifier import Verification
 from trtamp.graph.operators import is_heavy
 from trtamp.plan import Decision, Plan
 from trtamp.planning.planner import Planner, Widened
-from trtamp.search.subsets import pruned, shortest_prefix
+from trtamp.search.ranking import Group, cheapest, measure_harm
+from trtamp.search.subsets import pruned
 
-_TRIALS_FOR_16_BITS = 40
-_TRIALS_FOR_8_BITS = 6
+WORTHWHILE_SHARE = 0.2
+"""With less of the work in 8 bits, the conversions around it cost what it saves."""
+
+_TRIALS_FOR_16_BITS = 24
+_STEERING_TRIALS = 4
+_MARGIN = 0.85  # aims below the tolerance, so that other samples pass too
+_HOLE = 0.002  # what breaking a chain of 8-bit layers costs, as a share of all the work
 _REASON = "widened to meet the tolerance"
+_TOO_LITTLE = "so little could stay in 8 bits within the tolerance that FP16 is as fast"
 
 Judge = Callable[[Plan], Verification]
+Names = frozenset[str]
+
+
+@dataclass(frozen=True)
+class Judges:
+    held_out: Judge
+    steering: Judge
+    probing: Judge
+    """On a handful of samples, enough to compare errors by."""
 
 
 @dataclass(frozen=True)
@@ -23,46 +43,110 @@ class Outcome:
     plan: Plan
     verification: Verification | None
     widened: Widened
-    trials: int = 0
 
 
-def widen_to_tolerance(
-    planner: Planner, given: Widened, judge: Judge, harm: Callable[[], Mapping[str, float]]
-) -> Outcome:
-    """If nothing passes, the outcome is the widest plan that the pins allow. `harm` ranks the 8-bit layers."""
-    tried: dict[tuple[frozenset[str], frozenset[str]], Outcome] = {}
-    nothing: frozenset[str] = frozenset()
+class Search:
+    def __init__(
+        self, planner: Planner, judges: Judges, own_noise: Callable[[], Mapping[str, float]], give_up: bool
+    ) -> None:
+        """With `give_up`, a result with too little in 8 bits becomes FP16."""
+        self._planner, self._judges, self._own_noise, self._give_up = planner, judges, own_noise, give_up
+        self._judged: list[tuple[Judge, Plan, Verification]] = []
+        self._given: Widened = {}
+        self._work = planner.quantization.sites.work
 
-    def attempt(to_float: frozenset[str], to_fp32: frozenset[str]) -> Outcome:
-        if (to_float, to_fp32) not in tried:
-            widened = {name: Decision(type="fp16", reason=_REASON) for name in to_float}
-            widened |= {**given, **{name: Decision(type="fp32", reason=_REASON) for name in to_fp32}}
-            plan = planner.plan(widened)
-            known = next((each.verification for each in tried.values() if each.plan.nodes == plan.nodes), None)
-            tried[to_float, to_fp32] = Outcome(plan, known or judge(plan), widened, len(tried) + 1)
-        return tried[to_float, to_fp32]
+    def settle(self, given: Widened) -> Outcome:
+        """If nothing passes, the outcome is the widest plan that the pins allow."""
+        self._given, held_out = given, self._judges.held_out
+        first = self._attempt(held_out)
+        if first.verification.passed is not False:  # type: ignore[union-attr]
+            return first
+        layers = self._planner.quantization.sites.layers
+        free = [node for node in self._planner.facts.signatures if node not in self._planner.pinned]
+        quantized = frozenset(node.name for node in free if first.plan.nodes[node.name].quantizers)
+        to_fp32: Names = frozenset()
+        if not self._passes(held_out, quantized):
+            everything = frozenset(node.name for node in free)
+            if not self._passes(held_out, quantized, everything):
+                return self._attempt(held_out, quantized, everything)
+            # Some faults show on one sample in many, and then only the samples that showed it can steer.
+            steering = held_out if self._passes(self._judges.steering, quantized) else self._judges.steering
+            halves = [[node.name for node in free if is_heavy(node) == heavy] for heavy in (True, False)]
+            for judge in (steering, held_out):
+                to_fp32 = pruned(
+                    halves, lambda names, by=judge: self._passes(by, quantized, names), _TRIALS_FOR_16_BITS
+                )  # type: ignore[misc]
+                if self._passes(held_out, quantized, to_fp32):
+                    break
+        # Layers that read one tensor share its quantizer, and TensorRT merges them.
+        groups: dict[str, Group] = {}
+        for node in (
+            node for node in free if node.name in quantized - to_fp32 and first.plan.nodes[node.name].is_quantized
+        ):
+            key = layers[node].input.name if node in layers else node.name
+            if node in layers or self._planner.quantization.sites.placement != "fused":
+                groups[key] = (*groups.get(key, ()), node.name)
+        return self._widen_layers(list(groups.values()), first.plan, to_fp32)
 
-    def passes(to_float: frozenset[str], to_fp32: frozenset[str]) -> bool:
-        verification = attempt(to_float, to_fp32).verification
-        return verification is None or verification.passed is not False
+    def _widen_layers(self, groups: list[Group], first: Plan, to_fp32: Names) -> Outcome:
+        judges, total = self._judges, sum(self._work.values()) or 1
+        own = self._own_noise() if groups else {}
+        harm = measure_harm(
+            groups,
+            {name: own.get(name, 1e-4) for group in groups for name in group},
+            lambda names: self._probe(first, names),
+        )
+        cost = {group: _HOLE + sum(self._work.get(name, 0) for name in group) / total for group in groups}
 
-    first = attempt(nothing, nothing)
-    if passes(nothing, nothing):
-        return first
-    free = [node for node in planner.facts.signatures if node not in planner.pinned]
-    layers = frozenset(node.name for node in free if is_heavy(node) and first.plan.nodes[node.name].type == "int8")
-    to_fp32 = nothing
-    if not passes(layers, nothing):
-        everything = frozenset(node.name for node in free)
-        if not passes(layers, everything):
-            return attempt(layers, everything)
-        # A node that is FP32 now may be so only because of its neighbours, so it is held there with them.
-        groups = [[node.name for node in free if is_heavy(node) == heavy] for heavy in (True, False)]
-        to_fp32 = pruned(groups, lambda names: passes(layers, names), _TRIALS_FOR_16_BITS)
-    scores = harm() if layers else {}
-    ranked = sorted(layers - to_fp32, key=lambda name: (-scores[name], name))
-    needed = shortest_prefix(ranked, lambda names: passes(names | (layers & to_fp32), to_fp32))
-    halves = [needed[len(needed) // 2 :], needed[: len(needed) // 2]]
-    to_float = pruned(halves, lambda names: passes(names | (layers & to_fp32), to_fp32), _TRIALS_FOR_8_BITS)
-    best = attempt(to_float | (layers & to_fp32), to_fp32)
-    return Outcome(best.plan, best.verification, best.widened, len(tried))
+        def widening(allowed: float) -> Names:
+            return frozenset(name for group in cheapest(harm, cost, allowed) for name in group)
+
+        # Errors add up, so a plan's excess says what share of the harm may stay. Each trial corrects that.
+        allowed, good, bad = 1.0, 0.0, 1.0
+        for trial in range(_STEERING_TRIALS + 1 if groups else 0):
+            excess = self._excess(judges.steering, widening(allowed), to_fp32)
+            good, bad = (allowed, bad) if excess <= _MARGIN or excess == 0 else (good, allowed)
+            if good == 1.0 or (good == allowed and excess > _MARGIN * 0.7) or trial == _STEERING_TRIALS:
+                break
+            guess = allowed * _MARGIN * 0.95 / excess if 0 < excess < math.inf else 0.0
+            allowed = guess if good < guess < bad else math.sqrt(max(good, bad / 64) * bad)
+        allowed = good or allowed
+        while not self._passes(judges.held_out, chosen := widening(allowed), to_fp32):
+            step = min(max(_MARGIN / self._excess(judges.held_out, chosen, to_fp32), 0.25), 0.8)
+            while widening(allowed) == chosen and allowed:
+                allowed = allowed * step if allowed > 1e-9 else 0.0
+            if not allowed and widening(0) == chosen:
+                break
+        outcome = self._attempt(judges.held_out, chosen, to_fp32)
+        left = sum(self._work.get(name, 0) for name, each in outcome.plan.nodes.items() if each.is_quantized) / total
+        if self._give_up and chosen and left < WORTHWHILE_SHARE:
+            return self._attempt(judges.held_out, widening(0), to_fp32, _TOO_LITTLE)
+        return outcome
+
+    def _probe(self, plan: Plan, names: Iterable[str]) -> float:
+        """The error with only these layers quantized, and all else in the source's types."""
+        alone = {name: plan.nodes[name].replace(float_type="fp32") for name in names}
+        return self._judges.probing(plan.replace(nodes=alone, io_type=None)).noise
+
+    def _excess(self, judge: Judge, to_float: Names, to_fp32: Names) -> float:
+        verification = self._attempt(judge, to_float, to_fp32).verification
+        return verification.excess if verification else 0.0
+
+    def _passes(self, judge: Judge, to_float: Names, to_fp32: Names = frozenset()) -> bool:
+        verification = self._attempt(judge, to_float, to_fp32).verification
+        return verification is not None and bool(verification.passed)
+
+    def _attempt(
+        self, judge: Judge, to_float: Names = frozenset(), to_fp32: Names = frozenset(), reason: str = _REASON
+    ) -> Outcome:
+        widened = dict.fromkeys(to_float, Decision(type="fp16", reason=reason))
+        widened |= {**self._given, **dict.fromkeys(to_fp32, Decision(type="fp32", reason=_REASON))}
+        plan = self._planner.plan(widened)
+        known = (found for by, earlier, found in self._judged if by is judge and _same_types(earlier, plan))
+        if (verification := next(known, None)) is None:
+            self._judged.append((judge, plan, verification := judge(plan)))
+        return Outcome(plan, verification, widened)
+
+
+def _same_types(one: Plan, other: Plan) -> bool:
+    return all(each.replace(reason="") == other.nodes[name].replace(reason="") for name, each in one.nodes.items())

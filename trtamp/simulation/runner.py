@@ -26,7 +26,9 @@ class SimulatorRunner(OnnxrtRunner):
         self._model, self._batches, self._rounding = model, batches, rounding
 
     def activate_impl(self) -> None:
-        self._session = Session(widen(self._model, self._rounding), self._batches)
+        wide = widen(self._model, self._rounding)
+        self._outputs = [each.name for each in wide.outputs]
+        self._session = Session(wide, self._batches)
         self.sess, self.workers = self._session.native, self._session.workers
 
     def infer_impl(self, feed_dict: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -34,7 +36,7 @@ class SimulatorRunner(OnnxrtRunner):
         start = time.perf_counter()
         results = self._session.run(feed)
         self.inference_time = time.perf_counter() - start
-        return {each.name: _as_array(value) for each, value in zip(self._model.outputs, results, strict=True)}
+        return dict(zip(self._outputs, map(_as_array, results), strict=True))
 
     def deactivate_impl(self) -> None:
         del self.sess, self._session

@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
 from trtamp import numerics
-from trtamp.graph.model import Builder, Model, Node, producer, redirect
+from trtamp.graph.model import Builder, Model, Node, producer, redirect, walk
 from trtamp.graph.operators import Trait, has
 from trtamp.graph.session import LARGE_MODEL
 from trtamp.numerics import FP32, NARROW
@@ -24,8 +24,12 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precisi
 
 
 def widen(source: Model, rounding: bool = True) -> Model:
-    """An all-FP32 copy. Without `rounding`, it is the model as its author meant it: the reference."""
+    """An all-FP32 copy. Without `rounding`, it is the model as its author meant it: the reference.
+
+    It ends at the inputs of any operator that only TensorRT has.
+    """
     model = source.copy()
+    _stop_before_opaque_nodes(model)
     builder, exported = Builder(model), model.exported()
     # A large model's weights are widened one at a time while it runs, so that they are never all in memory twice.
     lazily = sum(each.values.size for each in model.constants()) * FP32.itemsize > LARGE_MODEL
@@ -63,6 +67,30 @@ def widen(source: Model, rounding: bool = True) -> Model:
     return model
 
 
+def _stop_before_opaque_nodes(model: Model) -> None:
+    if not model.opaque:
+        return
+    lost: set[str] = set()
+    ends = {}
+    for node in model.graph.nodes:
+        inside = [node, *(inner for body in node.bodies for inner in walk(body))]
+        if any(
+            each.kind in model.opaque or not lost.isdisjoint(tensor.name for tensor in each.inputs) for each in inside
+        ):
+            ends |= {
+                each.name: each
+                for each in node.inputs
+                if each.inputs and each.dtype is not None and each.name not in lost
+            }
+            lost.update(each.name for each in node.outputs if each.name)
+    # Only what the opaque nodes themselves read has the same name and type in every candidate.
+    read = {each.name for node in model.nodes() if node.kind in model.opaque for each in node.inputs}
+    kept = {each.name: each for each in model.outputs if each.name not in lost}
+    if outputs := kept | {name: each for name, each in ends.items() if name in read}:
+        model.graph.outputs = list(outputs.values())
+        model.graph.cleanup()
+
+
 def _rounds(node: Node) -> bool:
     """TensorRT folds a DequantizeLinear into its reader, so that result is never rounded."""
     if node.kind == "DequantizeLinear" or node.bodies:
@@ -82,14 +110,32 @@ def _widen_attributes(node: Node) -> None:
 
 
 def _dequantize_weight(node: Node, exported: set[str]) -> bool:
-    """Replace a plain INT8 weight by its values, which the runtime can then pack for speed."""
-    if node.kind != "DequantizeLinear" or node.attrs.get("block_size") or not node.outputs[0].outputs:
+    """Replace a symmetric weight by its values, which the runtime can then pack for speed."""
+    if node.kind != "DequantizeLinear" or node.outputs[0].name in exported:
         return False
     integers, scale, zero = node.constant(0), node.constant(1), node.constant(2)
-    if integers is None or scale is None or zero is None or integers.dtype != np.int8 or zero.any():
+    if integers is None or scale is None or (node.operand(2) is not None and (zero is None or zero.astype(FP32).any())):
         return False
-    if node.outputs[0].name in exported:
+    axis, block = node.attrs.get("axis", 1), node.attrs.get("block_size")
+    if not integers.ndim or (block and integers.shape[axis] % block):
         return False
-    values = numerics.dequantize(integers, numerics.along(scale, node.attrs.get("axis", 1), max(integers.ndim, 1)))
-    redirect(node.outputs[0], gs.Constant(node.outputs[0].name, np.asarray(values)))
+    values = numerics.dequantize(integers, numerics.along(scale, axis, integers.ndim, block))
+    redirect(node.outputs[0], gs.Constant(node.outputs[0].name, values))
     return True
+
+
+def without_quantizers(source: Model) -> Model:
+    """A copy in which each symmetric Q/DQ pair clips and does not round."""
+    model = source.copy()
+    builder = Builder(model)
+    limits = {each.dtype: each for each in numerics.QUANTIZED.values()}
+    for node in model.nodes():
+        maker = producer(node.inputs[0]) if node.kind == "DequantizeLinear" else None
+        scale = node.constant(1) if maker and maker.kind == "QuantizeLinear" else None
+        if maker and scale is not None and scale.size == 1 and (to := limits.get(node.inputs[0].dtype)):
+            ends = [
+                builder.constant("limit", np.asarray(scale.item() * end, scale.dtype)) for end in (to.least, to.limit)
+            ]
+            node.op, node.attrs, node.inputs = "Clip", {}, [maker.inputs[0], *ends]
+    model.graph.cleanup()
+    return model

@@ -1,0 +1,90 @@
+"""Lowers plans and judges them, on the samples that each part of a search may see."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from trtamp.comparison.tolerance import Tolerance
+from trtamp.comparison.verifier import Verification, Verifier
+from trtamp.graph.model import Model
+from trtamp.lowering.lower import lower
+from trtamp.pipeline.evidence import Evidence
+from trtamp.plan import Plan
+from trtamp.planning.quantizing import has_quantizers
+from trtamp.progress import Progress
+from trtamp.search.widening import Judges
+from trtamp.simulation.widening import without_quantizers
+
+_STEERING_SAMPLES = 64
+_PROBING_SAMPLES = 8
+_REROUNDED = 2.25  # rounding the same values anew doubles the squared difference
+
+
+class Court:
+    def __init__(
+        self, source: Model, model: Model, evidence: Evidence, tolerance: Tolerance, progress: Progress
+    ) -> None:
+        """`model` is the prepared graph that plans are for."""
+        self._source, self._model, self._evidence, self._tolerance, self._progress = (
+            source,
+            model,
+            evidence,
+            tolerance,
+            progress,
+        )
+        self._last: tuple[Plan, Model] | None = None
+        self._verifiers: dict[int | None, Verifier] = {}
+
+    @property
+    def judges(self) -> Judges:
+        return Judges(
+            held_out=lambda plan: self._judge(plan, None),
+            steering=lambda plan: self._judge(plan, _STEERING_SAMPLES),
+            probing=lambda plan: self._judge(plan, _PROBING_SAMPLES),
+        )
+
+    def lowered(self, plan: Plan) -> Model:
+        if self._last is None or self._last[0] is not plan:
+            self._last = None  # its weights are freed first
+            with self._progress.stage("lower"):
+                self._last = plan, lower(self._model, plan)
+        return self._last[1]
+
+    def _judge(self, plan: Plan, count: int | None) -> Verification:
+        found = self._verifier(count).judge(self.lowered(plan))
+        if found.passed is False and self._tolerance.is_default and found.noise <= _REROUNDED * self._own_rounding:
+            outputs = {name: each.replace(failures=()) for name, each in found.outputs.items()}
+            text = "the source's own rounding"
+            return found.replace(passed=True, failures=(), excess=0.0, outputs=outputs, tolerance=text)
+        return found
+
+    @cached_property
+    def _own_rounding(self) -> float:
+        """In a model with quantizers, the least change flips roundings. No plan can stay closer than they do."""
+        if not has_quantizers(self._model):
+            return -1.0
+        found = self._verifier(None).judge(without_quantizers(self._model))
+        return -1.0 if any(each.broken for each in found.outputs.values()) or not found.outputs else found.noise
+
+    def _verifier(self, count: int | None) -> Verifier:
+        """For the held-out samples, or for that many of the others."""
+        evidence = self._evidence
+        assert evidence.verifying is not None
+        # Labels belong to the held-out samples, and a function may rely on seeing just those.
+        needs_held_out = self._tolerance.check or (evidence.labels is not None and len(evidence.real) > 1)
+        if count == _STEERING_SAMPLES and (needs_held_out or not evidence.observed or evidence.observed.generated):
+            count = None
+        if count not in self._verifiers:
+            real = evidence.observed if evidence.observed and not evidence.observed.generated else evidence.verifying
+            samples = evidence.verifying if count is None else real.spread(count)
+            probing = count == _PROBING_SAMPLES
+            self._verifiers[count] = Verifier(
+                self._source,
+                samples,
+                evidence.origin,
+                Tolerance(self._tolerance.precision, enforced=False) if probing else self._tolerance,
+                None if probing else evidence.labels,
+                self._progress,
+                "verify" if count is None else "search",
+            )
+        return self._verifiers[count]
