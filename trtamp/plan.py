@@ -57,6 +57,8 @@ class Decision(Record):
     quantizers: tuple[Quantizer, ...] = ()
     float_type: FloatType = "fp16"
     """For a quantized node: the type of its scales, bias and output."""
+    fenced: bool = False
+    """For a quantized node: a Max that changes no value follows it, so that TensorRT moves no split into it."""
     fp32_inputs: tuple[Slot, ...] = ()
     mask_inputs: tuple[Slot, ...] = ()
     """In FP16: inputs whose huge negative values are raised to `numerics.MASK_FLOOR`."""

@@ -18,7 +18,8 @@ def measured(reference, candidate, scores=False):
 
 
 def default_failures(errors):
-    return parse_tolerance(None, "int8", ["y"]).failures("y", errors, True)
+    readings = parse_tolerance(None, "int8", ["y"]).shortfalls("y", errors, True)
+    return [each.complaint for each in readings if each.excess > 1]
 
 
 @pytest.mark.parametrize(("low", "dtype"), [("fp16", np.float16), ("bf16", ml_dtypes.bfloat16)])

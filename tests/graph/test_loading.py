@@ -82,7 +82,7 @@ def test_a_function_that_calls_itself_is_refused():
         ("y = Relu(nothing)", "reads the tensor 'nothing'"),
         ("h = Add(x, y)  y = Relu(h)", "depends on its own output"),
         ("y = Relu(x)  y = Neg(x)", "makes the tensor 'y' twice"),
-        ("y = NoSuchOp(x)", "NoSuchOp"),
+        ("y = Relu(x, x)", "Relu"),
     ],
 )
 def test_an_invalid_graph_is_named(body, message):

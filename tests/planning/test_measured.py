@@ -284,17 +284,18 @@ def test_a_model_that_is_already_fp16(precision):
     assert worst_db(result) > 30
 
 
-def test_a_custom_operator_keeps_fp32_around_it_and_needs_its_library_for_data():
+def test_a_custom_operator_keeps_fp32_around_it_and_verification_stops_at_it():
     source = model(
         "(float[N,32] x) => (float[N,32] y) { [layer] h = MatMul(x, a)  [mine] y = acme.Twist(h) }",
         domains=', "acme" : 1',
         a=weight(32, 32),
     )
-    result = convert(source)
-    assert types(result) == {"layer": "fp16", "mine": "fp32"} and "NOT verified" in result.summary()
-    assert weights(result.model)["a"].dtype == np.float16
+    result = by_rules(source)
+    assert types(result) == {"layer": "fp16", "mine": "fp32"} and weights(result.model)["a"].dtype == np.float16
+    assert list(result.verification.outputs) == ["h"] and "has no 'acme.Twist'" in result.summary()
+    alone = model("(float[N,32] x) => (float[N,32] y) { y = acme.Twist(x) }", domains=', "acme" : 1')
     with pytest.raises(trtamp.InputError, match=r"'acme\.Twist'.*--ort-library"):
-        by_rules(source)
+        by_rules(alone)
 
 
 def test_layers_after_a_contrib_operator_are_narrow():

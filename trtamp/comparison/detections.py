@@ -15,6 +15,7 @@ SAME_BOX_IOU = 0.75
 CONFIDENT = 0.7
 """A detection this sure in one model must be in the other with a score of at least `PRESENT`."""
 PRESENT = 0.5
+_TOO_FEW = 50
 
 Outputs = Mapping[str, np.ndarray]
 
@@ -127,7 +128,7 @@ class Matches:
 
     def judged(self, outputs: Mapping[str, OutputErrors]) -> dict[str, OutputErrors]:
         """The detector's outputs, with the matched share in place of the element-wise verdict."""
-        if not self.confident and self.layout.logits:  # these keep their order, so their values can be compared
+        if self.confident < _TOO_FEW and self.layout.logits:  # these keep their order, so their values can be compared
             return {}
         share = self.matched / self.confident if self.confident else 1.0
         verdict = {

@@ -53,7 +53,8 @@ class Margins:
     @property
     def decisive(self) -> bool:
         """Whether these behave like class scores: a softmax of them picks a winner."""
-        return float(self.confidence.mean()) >= min(0.75, max(0.25, 2 / self.classes))
+        needed = min(0.75, max(2 / self.classes, min(0.25, 250 / self.classes), 0.05))
+        return float(self.confidence.mean()) >= needed
 
     def estimate(self) -> tuple[float, float]:
         """The expected share of unchanged answers, and of the task score that is kept.

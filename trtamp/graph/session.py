@@ -16,12 +16,19 @@ from trtamp.graph.exporter import skeleton
 from trtamp.graph.model import Model
 from trtamp.graph.operators import Trait, has
 from trtamp.graph.weights import raw_bytes
+from trtamp.numerics import NARROW
 from trtamp.parallel import core_count
 
 LARGE_MODEL = 2**30
 """Past this many bytes of weights, memory counts for more than speed."""
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+# These fusions would skip a rounding, or mix types.
+_LOOK_THROUGH_CASTS = (
+    *("LayerNormFusionL1", "LayerNormFusionL2", "SimplifiedLayerNormFusion", "SkipLayerNormFusion", "FastGeluFusion"),
+    *("MatmulTransposeFusion", "AttentionFusion", "EmbedLayerNormFusion", "DivMulFusion"),
+)
+_SKIP_A_RELU = ("ReluQuantRewrite", "ClipQuantRewrite")  # wrongly so before an FP8 quantizer
 _KNOWN_OPSET = 22
 _NEWEST_SAFE_IR = 10  # ONNX Runtime refuses a newer number than it knows, whatever the model holds
 
@@ -50,6 +57,7 @@ class Session:
             while not entry.domain and not _knows_opset(entry.version):
                 entry.version -= 1
         lean = lean or not optimize or model.weight_bytes() > LARGE_MODEL
+        rounds = any(each.dtype in NARROW for each in model.tensors().values())
         gpu = gpu and CUDA in ort.get_available_providers()
         in_order = any(has(node, Trait.RANDOM) for node in model.nodes())
         self.workers = 1 if lean or in_order else max(1, min(core_count(), batches, 2 if gpu else batches))
@@ -65,7 +73,11 @@ class Session:
                 proto.SerializeToString(),
                 options,
                 providers=[(CUDA, {"use_tf32": "0"}), CPU] if gpu else [CPU],
-                disabled_optimizers=["ConstantFolding"] if lean else [],
+                disabled_optimizers=[
+                    *_SKIP_A_RELU,
+                    *(_LOOK_THROUGH_CASTS if rounds else ()),
+                    *["ConstantFolding"] * lean,
+                ],
             )
         self.provider: str = self.native.get_providers()[0]
 

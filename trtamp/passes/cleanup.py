@@ -6,13 +6,16 @@ from collections.abc import Container
 
 from trtamp.graph.inference import infer_types
 from trtamp.graph.model import Model
+from trtamp.passes.attention import move_key_scales
 from trtamp.passes.batch_norm import fold_batch_norms
 from trtamp.passes.constants import fold_constants
 
 
 def clean_up(model: Model, spare: Container[str] = ()) -> None:
-    """Drop dead nodes, and fold constants and each BatchNormalization that is not named in `spare`."""
+    """A BatchNormalization that is named in `spare` is not folded."""
     model.graph.cleanup()
     if fold_constants(model):
         infer_types(model)
     fold_batch_norms(model, spare)
+    if not any(node.op == "DequantizeLinear" for node in model.nodes()):  # its scales are for the tensors as they are
+        move_key_scales(model)

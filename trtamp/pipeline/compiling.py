@@ -187,7 +187,7 @@ class _Compilation:
         return Search(decider.planner, court.judges, decider.own_noise, give_up).settle(refused)
 
     def _finished(self, court: Court) -> Result:
-        """Settle on a plan and build it. What TensorRT refuses, or runs in float, is widened and the plan settled again."""
+        """Settle on a plan and build it. What TensorRT refuses or runs in float is widened, and the search rerun."""
         planner = self.decider.planner if self.decider else None
         refused: dict[str, Decision] = {}
         while True:

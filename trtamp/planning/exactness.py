@@ -77,7 +77,7 @@ def _coordinates(facts: Facts) -> dict[Node, str]:
     tail: set[Node] = set()
     for node in reversed(facts.model.graph.nodes):
         readers = [reader for each in node.outputs for reader in each.outputs if reader.op not in ("Shape", "Size")]
-        if is_light(node) and tail.issuperset(readers):
+        if (is_light(node) or node.is_custom) and tail.issuperset(readers):
             tail.add(node)
     found: dict[Node, str] = {}
     for node in (node for node in facts.signatures if node in tail):

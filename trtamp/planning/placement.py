@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtamp.graph.layers import Layer, weighted_layers
 from trtamp.graph.model import Model, Node, producer
-from trtamp.graph.operators import is_heavy
+from trtamp.graph.operators import Trait, has, is_heavy
 from trtamp.numerics import FLOAT_NAMES
 
 PLACEMENTS = ("fused", "smart", "full")
@@ -75,6 +75,28 @@ def why_not(layer: Layer, precision: str, placement: str, work: Mapping[str, flo
     else:  # an RGB stem counts
         fits = (inputs % 8 == 0 or outputs % 8 == 0) and max(inputs, outputs) >= _TENSOR_CORE_WIDTH
     return None if fits else f"its shape has no fast {precision} kernel"
+
+
+def is_split_later(layer: Layer) -> bool:
+    """Whether the result is cut into parts, as a packed query, key and value projection is.
+
+    TensorRT would move the cut into the weight, after dequantizing it, and so run the layer in float.
+    """
+    tensor = layer.node.outputs[0]
+    while not layer.kernel:
+        readers = [each for each in tensor.outputs if each.op != "Shape"]
+        if any(each.op in ("Split", "Slice", "Gather") for each in readers):
+            return True
+        if (
+            len(readers) != 1
+            or not (has(readers[0], Trait.MOVES) or readers[0].op == "Add")
+            or readers[0].op == "Concat"
+        ):
+            break
+        if readers[0].op == "Add" and all(map(_is_activation, readers[0].inputs)):
+            break
+        tensor = readers[0].outputs[0]
+    return False
 
 
 def int4_block(layer: Layer) -> int | None:

@@ -12,7 +12,7 @@ from trtamp.graph.model import Model, Node, producer
 from trtamp.graph.operators import is_heavy
 from trtamp.numerics import QUANTIZED, Precision
 from trtamp.plan import Decision, Quantizer
-from trtamp.planning.placement import companions, int4_block, why_never, why_not
+from trtamp.planning.placement import companions, int4_block, is_split_later, why_never, why_not
 
 FIRST_OPSET_WITH_16_BIT_SCALES = 19
 
@@ -118,12 +118,15 @@ class Quantization:
             if kind == "int4"
             else "runs on 8-bit tensor cores"
         )
-        quantized = self._typed(floating, kind, reason, quantizers)
+        quantized = self._typed(floating, kind, reason, quantizers).replace(fenced=is_split_later(layer))
         if pinned or not (wanted or barred):
             return quantized
         # A widened layer keeps its quantizers, so that changing its type in the plan is enough to undo that.
         return floating.replace(
-            quantizers=quantizers, float_type=quantized.float_type, reason=reason if wanted else floating.reason
+            quantizers=quantizers,
+            float_type=quantized.float_type,
+            fenced=quantized.fenced,
+            reason=reason if wanted else floating.reason,
         )
 
     def _typed(self, floating: Decision, kind: str, reason: str, quantizers: tuple[Quantizer, ...]) -> Decision:

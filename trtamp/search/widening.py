@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from trtamp.comparison.verifier import Verification
 from trtamp.graph.operators import is_heavy
@@ -73,9 +74,7 @@ class Search:
             steering = held_out if self._passes(self._judges.steering, quantized) else self._judges.steering
             halves = [[node.name for node in free if is_heavy(node) == heavy] for heavy in (True, False)]
             for judge in (steering, held_out):
-                to_fp32 = pruned(
-                    halves, lambda names, by=judge: self._passes(by, quantized, names), _TRIALS_FOR_16_BITS
-                )  # type: ignore[misc]
+                to_fp32 = pruned(halves, partial(self._passes, judge, quantized), _TRIALS_FOR_16_BITS)
                 if self._passes(held_out, quantized, to_fp32):
                     break
         # Layers that read one tensor share its quantizer, and TensorRT merges them.

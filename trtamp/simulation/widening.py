@@ -71,7 +71,7 @@ def _stop_before_opaque_nodes(model: Model) -> None:
     if not model.opaque:
         return
     lost: set[str] = set()
-    ends = {}
+    ends: dict[str, gs.Tensor] = {}
     for node in model.graph.nodes:
         inside = [node, *(inner for body in node.bodies for inner in walk(body))]
         if any(
