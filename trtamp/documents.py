@@ -45,7 +45,7 @@ class Document(Record):
             raise InputError(f"{where} is not valid JSON: {one_line(error)}. Repair it or make it again.") from error
         if not isinstance(fields, dict) or fields.pop("format", None) != f"trtamp.{cls.kind}":
             raise InputError(f"'{origin}' is not a trtamp {cls.kind}. Check the path.")
-        if (version := fields.pop("format_version", None)) != cls.version:
+        if str(version := fields.pop("format_version", None)) != str(cls.version):
             raise InputError(
                 f"{where} has format version {version!r}, and this trtamp reads version {cls.version}. Upgrade trtamp."
             )

@@ -83,5 +83,6 @@ def test_a_model_that_ends_in_a_plugin_is_calibrated_and_verified_up_to_it(domai
     result = trtamp.compile(source, precision="int8", data=normal(64, 32, 8, 8), engine=False)
     assert [types(result)[name] for name in ("body", "scale", "nms")] == ["int8", "fp32", "fp32"]
     assert set(result.verification.outputs) == {"boxes", "scores"} and result.verification.passed
+    assert result.plan.opset == 19 and result.model.graph.node[-1].domain == domain.rstrip(".")
     assert [each.name for each in result.model.graph.output] == ["count", "found"]
     assert list(result.model.graph.node[-1].input) == ["boxes", "scores"]

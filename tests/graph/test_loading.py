@@ -1,6 +1,12 @@
+import contextlib
+import math
+
 import numpy as np
 import onnx
 import pytest
+from google.protobuf.message import DecodeError
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from kit import convert, interface, mlp, model, noise, normal, ops, run, sqnr, types, weight, worst_db
 
 import trtamp
@@ -64,6 +70,23 @@ def test_local_functions_are_inlined_and_pinned_by_their_call():
     assert sorted(types(result).values()) == ["fp16", "fp16", "fp32", "fp32"]
     assert types(result)["one/mul"] == "fp16"
     assert sqnr(run(source, data)[0], run(result.model, data)[0]) > 55
+
+
+def test_the_erfc_that_keras_exports_is_spelled_out():
+    result = convert(model("(float[3] x) => (float[3] y) { y = Erfc(x) }"), "fp32").model
+    assert run(result, {"x": np.float32([-1, 0, 2])})[0] == pytest.approx([math.erfc(x) for x in (-1, 0, 2)], abs=1e-6)
+
+
+@settings(max_examples=200)
+@given(st.floats(0, 1, exclude_max=True), st.integers(0, 255))
+def test_a_model_with_a_damaged_byte_compiles_or_is_refused(place, byte):
+    source = model(
+        "(float[N,2] x) => (float[N,2] y) { h = Gemm<transB=1>(x, a)  i = Identity(h)  y = Softmax(i) }", a=np.eye(2)
+    )
+    data = bytearray(source.SerializeToString())
+    data[int(place * len(data))] = byte
+    with contextlib.suppress(DecodeError, trtamp.InputError):
+        assert trtamp.compile(onnx.ModelProto.FromString(bytes(data)), engine=False).manifest.files["model.onnx"].bytes
 
 
 def test_a_function_that_calls_itself_is_refused():

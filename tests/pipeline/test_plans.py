@@ -22,6 +22,7 @@ def test_a_plan_replays_to_the_same_bytes_with_no_data(tmp_path):
     again = trtamp.compile(source, tmp_path / "again", plan=tmp_path / "first/plan.json", engine=False)
     assert (tmp_path / "again/model.onnx").read_bytes() == (tmp_path / "first/model.onnx").read_bytes()
     assert again.plan.dumps() == first.plan.dumps() and again.verification is None
+    assert again.calibration == first.calibration
     assert all(decision.reason for decision in first.plan.nodes.values())
 
 

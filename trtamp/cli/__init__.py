@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import signal
@@ -20,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, as_json = arguments.pop("command"), arguments.pop("json", False)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job cleans up too
+    gc.set_threshold(200_000)  # graphs are many long-lived objects, which the default would scan again and again
     try:
         from trtamp.cli.commands import COMMANDS
 
@@ -29,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemoryError:
         message = "There is too little memory. Free some, or use smaller inputs."
         return _failed(message, MachineError.exit_status, as_json)
+    except OSError as error:  # from a library's own files, such as Numba's cache
+        return _failed(f"{error}. Check the disk and its permissions.", MachineError.exit_status, as_json)
     except ImportError as error:
         if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # extension modules wrap it
             return _failed("Interrupted. Earlier output is untouched.", INTERRUPTED, as_json)

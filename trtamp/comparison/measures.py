@@ -19,7 +19,7 @@ _MOST_ANSWERS_PER_SAMPLE = 512
 
 
 class OutputErrors(Record):
-    kind: Literal["scores", "values", "integers", "detections"]
+    kind: Literal["scores", "dense scores", "values", "integers", "detections"]
     broken: str | None = None
     """Why the output is wrong under any tolerance: another shape, or values that are not finite."""
     sqnr_db: float | None = None
@@ -127,9 +127,9 @@ class ErrorSums:
     def result(self) -> OutputErrors:
         margins = Margins.joined(self._margins)
         scores = margins is not None and margins.decisive
-        errors = OutputErrors(
-            kind="scores" if scores else "values" if self._floats else "integers", broken=self._broken
-        )
+        errors = OutputErrors(kind="values" if self._floats else "integers", broken=self._broken)
+        if scores:  # dense ones have an answer for each token or pixel
+            errors = errors.replace(kind="scores" if self._answers <= self._rows else "dense scores")
         if self._count and not self._broken:
             variance = self._signal - self._total**2 / self._count
             errors = errors.replace(

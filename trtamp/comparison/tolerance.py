@@ -34,6 +34,7 @@ VALUES_DB = 20.0
 SCORES_DB = 14.0
 """Guards a regression that only looks like class scores."""
 SCORES_AGREEMENT = 0.97
+"""Many classifiers are less sure than they are right, which makes a changed answer look cheaper than it is."""
 INTEGER_AGREEMENT = 0.99
 DETECTIONS_KEPT = 0.98
 HEALTHY_DB: dict[Precision, float] = {"fp32": 60.0, "fp16": 35.0}
@@ -156,11 +157,12 @@ def _default_readings(errors: OutputErrors, precision: Precision) -> list[Readin
     else:
         floors = [
             ("SQNR in dB", errors.sqnr_db, HEALTHY_DB.get(precision, 0.0), 0),
-            ("SQNR about the mean, in dB,", errors.centred_db, SCORES_DB if errors.kind == "scores" else VALUES_DB, 0),
+            ("SQNR about the mean, in dB,", errors.centred_db, VALUES_DB if errors.kind == "values" else SCORES_DB, 0),
             ("SQNR of one group of channels, in dB,", errors.weakest_group_db, VALUES_DB, 0),
             ("the estimated share of the task score kept", errors.score_kept, SCORE_KEPT, 1),
-            ("the estimated share of unchanged answers", errors.expected_agreement, SCORES_AGREEMENT, 2),
         ]
+        if errors.kind == "scores":
+            floors.append(("the estimated share of unchanged answers", errors.expected_agreement, SCORES_AGREEMENT, 2))
     return [
         Reading(f"{what} is {value:.4g}, below {floor:g}", _excess(value, floor, power))
         for what, value, floor, power in floors

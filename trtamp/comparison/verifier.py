@@ -78,6 +78,10 @@ class Verifier:
             self._layout = self._layout or find_layout(outputs, selected)
             self._reference.append(outputs)
 
+    @property
+    def bytes_per_sample(self) -> int:
+        return self._reference.nbytes // self.samples.count + 1
+
     def judge(self, candidate: Model) -> Verification:
         tolerance = self.tolerance
         sums: dict[str, ErrorSums] = {}

@@ -1,13 +1,30 @@
-"""Asks ONNX Runtime about a model's custom operators, of which ONNX itself knows nothing."""
+"""Operators of which ONNX itself knows nothing."""
 
 from __future__ import annotations
 
+import numpy as np
 import onnx
 
 from trtamp.errors import InputError
 from trtamp.graph.importer import read_type
-from trtamp.graph.model import Model
+from trtamp.graph.model import Builder, Model
 from trtamp.graph.session import CustomOperatorError, Session
+
+
+def spell_out_erfc(model: Model) -> None:
+    """TensorFlow's exporter leaves Erfc in Keras's GELU, though ONNX has no such operator."""
+    if not any(node.kind == "Erfc" and node.is_custom for node in model.nodes()):
+        return
+    builder = Builder(model)
+    for graph in model.graphs():
+        nodes = []
+        for node in graph.nodes:
+            if node.kind == "Erfc":
+                dtype = node.outputs[0].dtype
+                one = builder.constant(f"{node.name}/one", np.ones((), np.float32 if dtype is None else dtype))
+                node.op, node.inputs = "Sub", [one, builder.add("Erf", list(node.inputs), f"{node.name}/erf")]
+            nodes += [*builder.take(), node]
+        graph.nodes = nodes
 
 
 def examine_custom_operators(model: Model) -> frozenset[str]:

@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from trtamp.errors import InputError, MachineError, one_line
+from trtamp.errors import InputError, MachineError, TrtampError, one_line
 from trtamp.files import PathLike, digest_of, reading
-from trtamp.graph.custom import examine_custom_operators
+from trtamp.graph.custom import examine_custom_operators, spell_out_erfc
 from trtamp.graph.importer import import_model
 from trtamp.graph.inference import infer_types
 from trtamp.graph.model import Model
@@ -28,20 +28,29 @@ HUB = "hf://"
 
 def load_model(source: ModelSource, libraries: Iterable[PathLike] = ()) -> Model:
     """Read a model and infer its types. A proto that is passed in is not changed."""
-    if isinstance(source, onnx.ModelProto):
-        model = _imported(source, WeightReader(None), {}, "The model")
-        digest = hashlib.sha256(source.SerializeToString()).hexdigest()
-    elif isinstance(source, str | os.PathLike):
-        model, digest = _read(source)
-    else:
+    if not isinstance(source, str | os.PathLike | onnx.ModelProto):
         raise InputError(f"A model is a path or an onnx.ModelProto, not a {type(source).__name__}.")
-    model = replace(model, digest=digest, libraries=tuple(map(os.path.abspath, libraries)))
-    if not 0 <= model.opset <= (newest := onnx.defs.onnx_opset_version()):
+    try:
+        if isinstance(source, onnx.ModelProto):
+            model = _imported(source, WeightReader(None), {}, "The model")
+            digest = hashlib.sha256(source.SerializeToString()).hexdigest()
+        else:
+            model, digest = _read(source)
+        if not 0 <= model.opset <= (newest := onnx.defs.onnx_opset_version()):
+            raise InputError(
+                f"The model has opset {model.opset}, and the installed onnx knows up to {newest}. Upgrade onnx."
+            )
+        model = replace(model, digest=digest, libraries=tuple(map(os.path.abspath, libraries)))
+        spell_out_erfc(model)
+        model = replace(model, opaque=examine_custom_operators(model))
+        infer_types(model)
+    except TrtampError:
+        raise
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:  # it parses, and its fields make no sense
         raise InputError(
-            f"The model has opset {model.opset}, and the installed onnx knows up to {newest}. Upgrade onnx."
-        )
-    model = replace(model, opaque=examine_custom_operators(model))
-    infer_types(model)
+            f"The model is damaged, or has names that are not UTF-8 ({type(error).__name__}: {one_line(error, 120)}). "
+            "Export or copy it again."
+        ) from error
     return model
 
 

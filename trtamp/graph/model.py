@@ -126,6 +126,10 @@ class Model:
     def weight_bytes(self) -> int:
         return sum(constant.values.nbytes for constant in self.constants())
 
+    def fp32_bytes(self) -> int:
+        """What the weights would take if all were FP32."""
+        return 4 * sum(constant.values.size for constant in self.constants())
+
     def exported(self) -> set[str]:
         """Names of the tensors that leave the graph or a subgraph."""
         return {tensor.name for graph in self.graphs() for tensor in graph.outputs}

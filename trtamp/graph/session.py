@@ -20,7 +20,7 @@ from trtamp.numerics import NARROW
 from trtamp.parallel import core_count
 
 LARGE_MODEL = 2**30
-"""Past this many bytes of weights, memory counts for more than speed."""
+"""Past this many bytes of weights in FP32, memory counts for more than speed."""
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 # These fusions would skip a rounding, or mix types.
@@ -29,6 +29,7 @@ _LOOK_THROUGH_CASTS = (
     *("MatmulTransposeFusion", "AttentionFusion", "EmbedLayerNormFusion", "DivMulFusion"),
 )
 _SKIP_A_RELU = ("ReluQuantRewrite", "ClipQuantRewrite")  # wrongly so before an FP8 quantizer
+_SLOW_ON_LARGE_GRAPHS = "CommonSubexpressionElimination"
 _KNOWN_OPSET = 22
 _NEWEST_SAFE_IR = 10  # ONNX Runtime refuses a newer number than it knows, whatever the model holds
 
@@ -46,23 +47,21 @@ class CustomOperatorError(InputError):
 class Session:
     """Safe to run from `workers` threads at once. One call per core beats one call spread over the cores."""
 
-    def __init__(
-        self, model: Model, batches: int = 1, *, optimize: bool = True, gpu: bool = False, lean: bool = False
-    ) -> None:
-        """`batches` is how many calls there will be. `lean` makes no second copy of any weight."""
+    def __init__(self, model: Model, batches: int = 1, *, optimize: bool = True, gpu: bool = False) -> None:
+        """`batches` is how many calls there will be. Unoptimized, it makes no second copy of any weight."""
         proto, weights = skeleton(model)
         proto.ir_version = min(proto.ir_version, _NEWEST_SAFE_IR)
         for entry in proto.opset_import:
             # ONNX runs ahead of its runtime. An operator that is new since then still fails by name.
             while not entry.domain and not _knows_opset(entry.version):
                 entry.version -= 1
-        lean = lean or not optimize or model.weight_bytes() > LARGE_MODEL
+        lean = not optimize or model.fp32_bytes() > LARGE_MODEL
         rounds = any(each.dtype in NARROW for each in model.tensors().values())
         gpu = gpu and CUDA in ort.get_available_providers()
         in_order = any(has(node, Trait.RANDOM) for node in model.nodes())
         self.workers = 1 if lean or in_order else max(1, min(core_count(), batches, 2 if gpu else batches))
         self._buffers = [raw_bytes(constant.values) for constant in weights.values()]
-        options = _options(core_count() // self.workers, optimize, lean)
+        options = _options(core_count() // self.workers, lean)
         options.add_external_initializers_from_files_in_memory(
             list(weights), self._buffers, [buffer.nbytes for buffer in self._buffers]
         )
@@ -73,11 +72,7 @@ class Session:
                 proto.SerializeToString(),
                 options,
                 providers=[(CUDA, {"use_tf32": "0"}), CPU] if gpu else [CPU],
-                disabled_optimizers=[
-                    *_SKIP_A_RELU,
-                    *(_LOOK_THROUGH_CASTS if rounds else ()),
-                    *["ConstantFolding"] * lean,
-                ],
+                disabled_optimizers=[*_SKIP_A_RELU, _SLOW_ON_LARGE_GRAPHS, *(_LOOK_THROUGH_CASTS if rounds else ())],
             )
         self.provider: str = self.native.get_providers()[0]
 
@@ -91,7 +86,7 @@ def _knows_opset(opset: int) -> bool:
     text = f'<ir_version: 10, opset_import: ["" : {opset}]> g (float x) => (float y) {{ y = Identity(x) }}'
     try:
         return opset <= _KNOWN_OPSET or bool(
-            ort.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), _options(1, False, True), [CPU])
+            ort.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), _options(1, True), [CPU])
         )
     except Exception:
         return False
@@ -131,7 +126,7 @@ def _loading(model: Model) -> Iterator[None]:
         ) from error
 
 
-def _options(threads: int, optimize: bool, lean: bool) -> ort.SessionOptions:
+def _options(threads: int, lean: bool) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads
@@ -140,7 +135,7 @@ def _options(threads: int, optimize: bool, lean: bool) -> ort.SessionOptions:
     # Buffers are otherwise shared by the names of their dimensions, which exporters get wrong.
     options.enable_mem_reuse = False
     options.enable_mem_pattern = False
-    if not optimize:
+    if lean:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     for key, value in {
         "session.use_external_initializer_file_buffers_directly": True,

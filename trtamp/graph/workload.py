@@ -9,6 +9,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp.graph.gauges import Readings, attach_gauges
+from trtamp.graph.layers import as_layer
 from trtamp.graph.model import Builder, Model, Node
 from trtamp.graph.operators import is_heavy
 from trtamp.graph.session import Session
@@ -36,9 +37,10 @@ def _sizes(builder: Builder, node: Node) -> Readings:
         index = builder.constant("gauge/axis", np.int64(axis))
         return builder.add("Gather", [builder.add("Shape", [tensor], "gauge"), index], "gauge")
 
-    counts = {name: builder.add("Size", [each], "gauge") for name, each in (("a", first), ("b", second), ("y", result))}
-    if node.op != "Einsum":
-        counts |= {"depth": extent(first, -1), "rows": extent(second, 0), "keys": extent(second, -1)}
+    wanted = {"y": result} if as_layer(node) else {"a": first, "b": second, "y": result}
+    counts = {name: builder.add("Size", [each], "gauge") for name, each in wanted.items()}
+    if node.op != "Einsum" and not as_layer(node):
+        counts |= {"depth": extent(first, -1), "rows": extent(second, 0)}
     if node.op == "Attention":
         counts["keys"] = extent(second, -2)
     return {(node.name, name): builder.cast(count, builder.variable("gauge", FP32)) for name, count in counts.items()}
@@ -48,6 +50,8 @@ def _count(node: Node, sizes: Mapping[object, float]) -> float:
     weights = sum(each.values.size for each in node.inputs if isinstance(each, gs.Constant))
     if (node.name, "y") not in sizes:
         return float(weights or 1)
+    if layer := as_layer(node):
+        return sizes[node.name, "y"] * layer.depth
     a, b, y, depth, rows, keys = (sizes.get((node.name, key), 1) for key in ("a", "b", "y", "depth", "rows", "keys"))
     depth, rows = max(depth, 1), max(rows, 1)
     by_operator = {

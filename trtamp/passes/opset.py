@@ -14,13 +14,18 @@ from trtamp.graph.model import Model, Names
 from trtamp.graph.weights import WeightReader
 
 _SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
+_PARKING = "trtamp.parked"  # the converter refuses a plugin in the standard domain
 
 
 def convert_opset(model: Model, opset: int) -> Model:
     """A new model, or `model` itself if it has that opset. Raises InputError where ONNX has no conversion."""
     if model.opset == opset:
         return model
-    proto, weights = skeleton(model)
+    parked = model.copy()
+    for node in (node for node in parked.nodes() if node.is_custom and not node.domain):
+        node.domain = _PARKING
+    parked.header.opset_import.add(domain=_PARKING, version=1)
+    proto, weights = skeleton(parked)
     try:
         converted = onnx.version_converter.convert_version(proto, opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
@@ -51,6 +56,7 @@ def _restore(source: Model, result: Model) -> None:
             if successor == "Resize" and source.opset < 11:  # the converter leaves the new, different defaults
                 node.attrs |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     for node in new:
+        node.domain = None if node.domain == _PARKING else node.domain
         if node.name in old:
             node.inherit(old[node.name])
     for before_io, after_io in ((source.inputs, result.inputs), (source.outputs, result.outputs)):

@@ -30,7 +30,8 @@ from trtamp.planning.policy import Policy
 from trtamp.planning.quantizing import has_quantizers
 from trtamp.planning.validation import check_plan
 from trtamp.progress import Progress
-from trtamp.reporting.folder import ENGINE, MODEL, Result, check_destination, seal
+from trtamp.ranges import Calibration
+from trtamp.reporting.folder import CALIBRATION, ENGINE, MODEL, Result, check_destination, seal
 from trtamp.runtime.building import BuildJob, EngineInfo, build_engine
 from trtamp.runtime.targets import JETSON_OPSET, choose_target, is_jetson, require_types
 from trtamp.search.refusals import widen_refused, widen_unconfirmed
@@ -209,7 +210,7 @@ class _Compilation:
             if not more:
                 break
             refused |= more
-        calibration = self.decider.calibration if self.decider else None
+        calibration = self.decider.calibration if self.decider else self._calibration_beside_the_plan()
         manifest = describe(self.origin, self.source, typed, self.profiles, engine, failure, self.progress)
         manifest = findings(manifest.replace(notes=tuple(self.notes)), outcome, self.work, calibration)
         result = seal(scratch, manifest, outcome.plan, calibration, self.files)
@@ -217,6 +218,15 @@ class _Compilation:
             failure.result = result
             raise failure
         return result
+
+    def _calibration_beside_the_plan(self) -> Calibration | None:
+        """A replay into the plan's own folder must not lose it."""
+        if not isinstance(self.options.plan, str | os.PathLike):
+            return None
+        try:
+            return stored_calibration(Path(self.options.plan).with_name(CALIBRATION), self.source)
+        except InputError:
+            return None
 
     def _built(self, typed: Model, scratch: Scratch) -> EngineInfo:
         assert self.target is not None

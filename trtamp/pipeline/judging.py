@@ -17,6 +17,7 @@ from trtamp.simulation.widening import without_quantizers
 
 _STEERING_SAMPLES = 64
 _PROBING_SAMPLES = 8
+_USUAL_OUTPUT_BYTES = 2**22
 _REROUNDED = 2.25  # rounding the same values anew doubles the squared difference
 
 
@@ -76,7 +77,10 @@ class Court:
             count = None
         if count not in self._verifiers:
             real = evidence.observed if evidence.observed and not evidence.observed.generated else evidence.verifying
-            samples = evidence.verifying if count is None else real.spread(count)
+            samples = evidence.verifying
+            if count is not None:  # large outputs hold more evidence each, and take long to compare
+                share = min(1.0, _USUAL_OUTPUT_BYTES / self._verifier(None).bytes_per_sample)
+                samples = real.spread(round(count * max(share, 1 / 8)))
             probing = count == _PROBING_SAMPLES
             self._verifiers[count] = Verifier(
                 self._source,

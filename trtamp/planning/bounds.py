@@ -62,7 +62,7 @@ def _convolved(node: Node, spans: Sequence[Range]) -> Range:
 def _joined(node: Node, spans: Sequence[Range]) -> Range:
     floats = [span for span, tensor in zip(spans, node.inputs, strict=True) if tensor.dtype in FLOAT_NAMES]
     zero = [] if has(node, Trait.MOVES) or node.op in ("MaxPool", "Cast") else [0.0]
-    return _hull(*(end for span in floats for end in span), *zero)
+    return _hull(*(end for span in floats or [ANY] for end in span), *zero)
 
 
 def _gated(_: Node, spans: Sequence[Range]) -> Range:
@@ -95,7 +95,7 @@ def small_power(node: Node) -> int | None:
 
 
 def _rule_for(node: Node) -> Rule | None:
-    if node.kind == "Pow" and not small_power(node):
+    if any(each.name and each.dtype is None for each in node.inputs) or (node.kind == "Pow" and not small_power(node)):
         return None
     if (node.kind == "Conv" and node.constant(1) is None) or (
         node.kind == "Cast" and node.inputs[0].dtype not in FLOAT_NAMES

@@ -56,8 +56,12 @@ class Magnitudes:
 
     def add(self, array: np.ndarray, ordinals: np.ndarray) -> None:
         bits = np.ascontiguousarray(array, FP32).view(np.int32)
+        # The first axis is often the batch times something, such as tokens or windows.
+        by_sample = array.ndim + self.axis > 0 and len(array) % len(ordinals) == 0
         parts = (
-            zip(bits, ordinals, strict=True) if _has_batch_axis(array, ordinals, self.axis) else [(bits, ordinals[0])]
+            zip(np.split(bits, len(ordinals)), ordinals, strict=True)
+            if by_sample
+            else [(bits, ordinals[0] // len(ordinals))]
         )
         with self._lock:
             for part, ordinal in parts:
@@ -137,7 +141,3 @@ class Recorder:
 
 def _patch_key(layer: Layer) -> tuple[object, ...]:
     return layer.input.name, layer.kernel, tuple(layer.node.attrs.get("dilations", ()))
-
-
-def _has_batch_axis(array: np.ndarray, ordinals: np.ndarray, axis: int) -> bool:
-    return array.ndim + axis > 0 and len(array) == len(ordinals)

@@ -82,7 +82,7 @@ def error_text(errors: OutputErrors) -> str:
     if errors.broken:
         return errors.broken
     parts = []
-    if errors.kind in ("scores", "values") and errors.sqnr_db is not None:
+    if errors.kind not in ("integers", "detections") and errors.sqnr_db is not None:
         parts += (
             ["exact"]
             if errors.sqnr_db == EXACT_DB
@@ -131,7 +131,6 @@ def _built(manifest: Manifest) -> str:
     if engine is None:
         return "no" if manifest.failure else f"no; on the target, run: {trtexec_line(manifest)}"
     eight_bit = sum(layer.eight_bit for layer in engine.layers)
-    layers = f"; {_counted(len(engine.layers), 'layer')}" * bool(engine.layers) + f", {eight_bit} in 8 bits" * bool(
-        eight_bit
-    )
+    layers = f"; {_counted(len(engine.layers), 'layer')}" if engine.layers else "; its layers' types are not confirmed"
+    layers += f", {eight_bit} in 8 bits" * bool(eight_bit)
     return f"{TITLES[engine.backend]} {engine.version}; only that runtime loads it, on {', '.join(engine.gpus)}{layers}"

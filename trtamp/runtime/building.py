@@ -58,7 +58,8 @@ def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob
         version=job.target.version,
         gpus=tuple(gpu_names(job.target.capabilities)),
         bytes=engine_path.stat().st_size,
-        layers=parse_layers(seen.last("layers") or ""),
+        # Only TensorRT-RTX is known to list every layer in its log.
+        layers=parse_layers(seen.last("layers") or "") if job.target.backend == "rtx" else (),
     )
 
 

@@ -51,7 +51,7 @@ def make_logger(trt: Any) -> Any:
                 emit(error=message)
             elif message.startswith("Parsing node: "):
                 emit(parsing=message.removeprefix("Parsing node: ").rpartition(" [")[0])
-            elif message.startswith(("Layers:", "Engine Layer Information:")):
+            elif message.startswith("Layers:"):
                 emit(layers=message)
 
     return Logger()

@@ -32,7 +32,7 @@ def widen(source: Model, rounding: bool = True) -> Model:
     _stop_before_opaque_nodes(model)
     builder, exported = Builder(model), model.exported()
     # A large model's weights are widened one at a time while it runs, so that they are never all in memory twice.
-    lazily = sum(each.values.size for each in model.constants()) * FP32.itemsize > LARGE_MODEL
+    lazily = model.fp32_bytes() > LARGE_MODEL
     rounded = {
         tensor.name: tensor.dtype
         for node in model.nodes()
