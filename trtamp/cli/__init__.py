@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import json
 import os
@@ -22,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job cleans up too
     gc.set_threshold(200_000)  # graphs are many long-lived objects, which the default would scan again and again
+    atexit.register(gc.freeze)  # and they need not be taken apart one by one at the end
     try:
         from trtamp.cli.commands import COMMANDS
 
