@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trtamp.pipeline.diagnosing import doctor
     from trtamp.pipeline.inspecting import inspect
     from trtamp.pipeline.options import CompileOptions
+    from trtamp.pipeline.plugging import build_plugins
     from trtamp.plan import Plan
     from trtamp.planning.policy import OpLists
     from trtamp.progress import Progress
@@ -42,6 +43,7 @@ __all__ = [
     "ToleranceError",
     "TrtampError",
     "build",
+    "build_plugins",
     "calibrate",
     "compile",
     "demo",
@@ -59,6 +61,7 @@ _HOMES = {
     "Progress": "progress",
     "Result": "reporting.folder",
     "build": "pipeline.building",
+    "build_plugins": "pipeline.plugging",
     "calibrate": "pipeline.calibrating",
     "compile": "pipeline.compiling",
     "demo": "pipeline.demonstrating",
@@ -68,6 +71,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "numerics":
+        return importlib.import_module("trtamp.numerics")
     if name not in _HOMES:
         raise AttributeError(f"module 'trtamp' has no attribute {name!r}")
     return getattr(importlib.import_module(f"trtamp.{_HOMES[name]}"), name)

@@ -42,7 +42,7 @@ class Quantizer(Record):
 
     input: Slot
     scale: Scale | tuple[Scale, ...] | None = None
-    """None, for a weight: from its own largest magnitudes, or from the plan's edits."""
+    """None, for a weight: from its own peaks, or from the plan's edits. For an activation: measured at run time."""
     axis: Slot | None = None
     """For a weight: the axis that has one scale per index, or per block."""
     block: Annotated[int, Field(gt=0)] | None = None
@@ -105,6 +105,8 @@ class Plan(Document):
     io_type: FloatType | None = None
     narrow_weights: bool = True
     """Whether weights are stored in the type that reads them, rather than in FP32 behind a Cast."""
+    plugins: bool = False
+    """Whether Multicast and Requantize nodes are kept, rather than expanded."""
     profiles: tuple[Profile, ...] = ()
     edits: tuple[WeightEdit, ...] = ()
     edits_digest: str | None = None

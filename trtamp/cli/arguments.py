@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from trtamp import __version__
 
 _MODEL = "an ONNX file, or hf://owner/repo/file.onnx"
+_INCLUDE = "the folder with TensorRT's headers; default: $TENSORRT_INCLUDE_DIR, or the system's"
 _DATA = "real inputs: a .npz file with one array per input, or a .npy file"
 
 
@@ -42,6 +43,11 @@ def make_parser() -> argparse.ArgumentParser:
     inspect.add_argument("path", metavar="PATH")
     inspect.add_argument("--nodes", action="store_true", help="list every node, with its type and reason")
     inspect.add_argument("--layers", action="store_true", help="list the engine's layers")
+
+    plugins = command("plugins", "compile the Multicast and Requantize plugin library")
+    plugins.add_argument("action", choices=["build"])
+    plugins.add_argument("--include", metavar="DIR", help=_INCLUDE)
+    plugins.add_argument("--gpu", metavar="SM", action="append", help="as in sm89; default: every major architecture")
 
     command("doctor", "say what is installed and what is missing")
 
@@ -139,7 +145,12 @@ def _data_options(group: Any) -> None:
     add = group.add_argument
     add("--data", metavar="D", help=_DATA)
     add("--samples", metavar="N", type=int, help="use only this many samples")
-    add("--calibrator", metavar="C", type=str.lower, help="auto (default), entropy, max, percentile or mse")
+    add(
+        "--calibrator",
+        metavar="C",
+        type=str.lower,
+        help="auto (default), entropy, max, percentile, mse or, in compile, dynamic",
+    )
     add("--percentile", metavar="P", type=float, help="for --calibrator percentile; default 99.99")
     add("--placement", metavar="P", help="which operators are INT8: fused (default), smart or full")
     add("--ort-library", dest="ort_libraries", metavar="FILE", action="append", help="ONNX Runtime custom operators")
@@ -152,6 +163,12 @@ def _engine_options(parser: argparse.ArgumentParser) -> None:
         add(flag, *(["--shapes"] if flag == "--optShapes" else []), metavar="SPEC", help="as in trtexec")
     add("--backend", metavar="B", type=str.lower, help="tensorrt or rtx; default: tensorrt where it is installed")
     add("--gpu", metavar="SM", action="append", help="as in sm89; default: the GPU present, else every RTX GPU")
+    add(
+        "--plugins",
+        action="store_true",
+        help="keep Multicast and Requantize nodes, and put their library beside the engine",
+    )
+    add("--include", metavar="DIR", help=_INCLUDE)
     add("--plugin-library", dest="plugin_libraries", metavar="FILE", action="append", help="a TensorRT plugin library")
 
 

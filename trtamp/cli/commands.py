@@ -49,6 +49,11 @@ def _inspect(arguments: Arguments) -> Answer:
     return facts, inspection_text(facts, arguments.get("nodes", False), arguments.get("layers", False))
 
 
+def _plugins(arguments: Arguments) -> Answer:
+    library = trtamp.build_plugins(arguments.get("include"), gpu=arguments.get("gpu"), progress=_progress())
+    return {"library": str(library.path), "tensorrt": library.tensorrt, "cached": library.cached}, str(library.path)
+
+
 def _doctor(_: Arguments) -> Answer:
     from trtamp.cli.views import doctor_text
 
@@ -61,4 +66,5 @@ COMMANDS: dict[str, Callable[[Arguments], Answer]] = {
     "calibrate": _calibrate,
     "inspect": _inspect,
     "doctor": _doctor,
+    "plugins": _plugins,
 }

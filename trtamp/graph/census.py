@@ -13,6 +13,12 @@ from trtamp.numerics import FLOAT_NAMES
 
 Census = dict[str, dict[str, int]]
 
+_QUANTIZED_OPERATORS = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "QGemm"}
+
+
+def has_quantizers(model: Model) -> bool:
+    return any(node.op in _QUANTIZED_OPERATORS or node.op.startswith("QLinear") for node in model.nodes())
+
 
 def quantized_type(node: Node) -> str | None:
     """The type in which a heavy node multiplies, if its operands come from DequantizeLinear nodes."""

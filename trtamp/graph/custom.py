@@ -8,6 +8,7 @@ import onnx
 from trtamp.errors import InputError
 from trtamp.graph.importer import read_type
 from trtamp.graph.model import Builder, Model
+from trtamp.graph.plugin_ops import expand_plugin_nodes
 from trtamp.graph.session import CustomOperatorError, Session
 
 
@@ -36,6 +37,7 @@ def examine_custom_operators(model: Model) -> frozenset[str]:
     opaque: frozenset[str] = frozenset()
     while True:  # it names one missing operator at a time
         probe = model.copy()
+        expand_plugin_nodes(probe)
         lost: set[str] = set()
         for node in probe.nodes():
             inner = (each for body in node.bodies for each in body.outputs)

@@ -19,6 +19,7 @@ from trtamp.graph.custom import examine_custom_operators, spell_out_erfc
 from trtamp.graph.importer import import_model
 from trtamp.graph.inference import infer_types
 from trtamp.graph.model import Model
+from trtamp.graph.plugin_ops import type_plugin_nodes
 from trtamp.graph.weights import WeightReader
 from trtamp.graph.wire import read_model
 
@@ -42,6 +43,7 @@ def load_model(source: ModelSource, libraries: Iterable[PathLike] = ()) -> Model
             )
         model = replace(model, digest=digest, libraries=tuple(map(os.path.abspath, libraries)))
         spell_out_erfc(model)
+        type_plugin_nodes(model)
         model = replace(model, opaque=examine_custom_operators(model))
         infer_types(model)
     except TrtampError:

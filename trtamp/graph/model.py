@@ -18,6 +18,8 @@ import onnx_graphsurgeon as gs
 
 KEEP_MARK = "trtamp.keep"
 """The key in a node's `metadata_props` whose value pins the node's type."""
+ROUNDING_MARK = "trtamp.rounds"
+"""Marks a Round that is part of a spelled-out quantizer."""
 
 
 class Variable(gs.Variable):
@@ -163,8 +165,24 @@ class Builder:
     def cast(self, tensor: gs.Tensor, output: Variable) -> Variable:
         return self.add("Cast", [tensor], output, to=onnx.helper.np_dtype_to_tensor_dtype(output.dtype))
 
-    def take(self) -> list[Node]:
+    def compute(self, op: str, inputs: Iterable[gs.Tensor | float], stem: str, **attrs: Any) -> Variable:
+        """A node with an FP32 result. Plain numbers become constants."""
+        tensors = [
+            each if isinstance(each, gs.Tensor) else self.constant(f"{stem}/number", np.float32(each))
+            for each in inputs
+        ]
+        return self.add(op, tensors, self.variable(f"{stem}/{op}", np.dtype(np.float32)), **attrs)
+
+    def int8_parameters(self, stem: str, scale: Any) -> tuple[gs.Constant, gs.Constant]:
+        return self.constant(f"{stem}/scale", scale), self.constant(
+            f"{stem}/zero_point", np.zeros(np.shape(scale), np.int8)
+        )
+
+    def take(self, exact: bool = False) -> list[Node]:
+        """With `exact`, the nodes are marked so that no plan narrows them."""
         made, self._made = self._made, []
+        for node in made if exact else ():
+            node.metadata += ((KEEP_MARK, "fp32"),)
         return made
 
 

@@ -9,10 +9,12 @@ import onnx_graphsurgeon as gs
 
 from trtamp import numerics
 from trtamp.graph.model import Builder, Variable
+from trtamp.graph.plugin_ops import DOMAIN
 from trtamp.numerics import DTYPES, FLOAT_NAMES, FP32, MASK_FLOOR, FloatType, Format
 from trtamp.plan import Quantizer
 
 _LARGEST_FP16_SHIFT = 14
+_UNIT_STEP = 2.0**-7  # run-time quantized values enter their layer within ±1, so that its sums fit FP16
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,8 @@ class Form:
     quantizer: Quantizer | None = None
     through: Format | None = None
     refined: Refined | None = None
+    measure: bool = False
+    """Not the tensor, but the scalar by which its run-time quantized form must be multiplied."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -51,6 +55,7 @@ class Form:
             self.type,
             f"shift{self.shift}" * bool(self.shift),
             "floored" * self.floored,
+            "peak" * self.measure,
             "dq" if self.quantizer else "balanced" * bool(self.refined),
         ]
         return "_".join(filter(None, parts))
@@ -65,6 +70,7 @@ class Variants:
     def __init__(self, name: str, made: gs.Tensor, form: Form, builder: Builder) -> None:
         self._name, self._source, self._form, self._builder = name, made, form, builder
         self.forms = {form: made}
+        self._measured: dict[FloatType, list[Variable]] = {}
 
     def get(self, form: Form, fold: bool = False) -> gs.Tensor:
         """With `fold`, a constant is converted now rather than by a Cast."""
@@ -76,6 +82,14 @@ class Variants:
     def _computed(self, form: Form) -> gs.Tensor:
         builder, made = self._builder, self._form
         result = self._variable(form.label, form.dtype)
+        if form.measure:
+            result.shape = []
+            scale = self._requantized(form.type)[1]
+            peak = builder.compute("Mul", [scale, 1 / _UNIT_STEP], self._name)
+            return peak if form.type == "fp32" else builder.cast(peak, result)
+        if form.quantizer and form.quantizer.scale is None:
+            parameters = builder.int8_parameters(self._name, np.asarray(_UNIT_STEP, form.dtype))
+            return builder.add("DequantizeLinear", [self._requantized(form.type)[0], *parameters], result)
         if form.quantizer and form.through:
             scale, zero = self._scale(numerics.stored_scale(np.asarray(form.quantizer.scale), form.dtype), form.through)
             floats = self.get(Form(form.type, refined=form.refined))
@@ -94,6 +108,16 @@ class Variants:
         if form.type == "fp32":
             return self._times(self.get(Form("fp32", made.shift)), made.shift - form.shift, result)
         return builder.cast(self.get(Form("fp32", form.shift)), result)
+
+    def _requantized(self, kind: FloatType) -> list[Variable]:
+        """The tensor in INT8 by its own peak, and that scale."""
+        if kind not in self._measured:
+            integers = self._builder.add("Requantize", [self.get(Form(kind))], self._variable("q", numerics.INT8.dtype))
+            node = integers.inputs[0]
+            node.domain = DOMAIN
+            node.outputs.append(self._builder.variable(f"{self._name}/measured_scale", FP32, []))
+            self._measured[kind] = list(node.outputs)
+        return self._measured[kind]
 
     def _stored(self, form: Form) -> gs.Tensor:
         values, builder = self._source.values, self._builder

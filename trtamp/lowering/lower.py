@@ -6,9 +6,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp.graph.model import Builder, Model, Node, producer
+from trtamp.graph.plugin_ops import address_plugin_nodes, expand_plugin_nodes
 from trtamp.graph.signature import signature_of
+from trtamp.lowering.extras import add_extras
 from trtamp.lowering.forms import Form, Refined, Variants, form_of
-from trtamp.numerics import DTYPES, FLOAT_NAMES, FP16, FP16_MAX, QUANTIZED, amp_cast
+from trtamp.lowering.multicasts import join_casts
+from trtamp.numerics import FLOAT_NAMES, QUANTIZED, amp_cast
 from trtamp.plan import Decision, Plan
 
 
@@ -17,7 +20,8 @@ def lower(source: Model, plan: Plan) -> Model:
     model = source.copy()
     builder = Builder(model)
     refined = _apply_edits(model, plan, builder)
-    decisions = plan.nodes | _add_fences(model, plan, builder)
+    extras = add_extras(model, plan, builder)
+    decisions = plan.nodes | extras.decisions
     tensors = {name: tensor for name, tensor in model.tensors().items() if tensor.dtype in FLOAT_NAMES}
     interface = {each.name: Form(plan.io_type) for each in (*model.inputs, *model.outputs) if plan.io_type}
     made = {name: form_of(tensor) for name, tensor in tensors.items()}
@@ -26,7 +30,10 @@ def lower(source: Model, plan: Plan) -> Model:
     for node in model.nodes():
         forms = {slot: form_of(each) for slot, each in enumerate(node.inputs) if each.name in tensors}
         if (decision := decisions.get(node.name)) and (signature := signature_of(node, model.opset)):
-            forms |= {slot: _read_form(decision, slot, refined.get((node.name, slot))) for slot in signature.inputs}
+            forms |= {
+                slot: extras.reads.get((node.name, slot)) or _read_form(decision, slot, refined.get((node.name, slot)))
+                for slot in signature.inputs
+            }
             result = Form(decision.computes_in, decision.output_shift if decision.type == "fp16" else 0)
             made |= {node.outputs[slot].name: result for slot in signature.outputs}
         for slot, form in forms.items():
@@ -58,6 +65,11 @@ def lower(source: Model, plan: Plan) -> Model:
     for graph in graphs:
         following = (each for node in graph.nodes for each in (node, *inserted.get(id(node), ())))
         graph.nodes = [*inserted.get(id(graph), ()), *following]
+    if plan.plugins:
+        join_casts(model, {node.name for node in source.nodes()}, builder)
+        address_plugin_nodes(model)
+    else:
+        expand_plugin_nodes(model)
     return model
 
 
@@ -83,22 +95,6 @@ def _hand_over_name(tensor: gs.Tensor, made: Form, variants: Variants, named: Fo
         name, tensor.name = tensor.name, builder.tensor_names.fresh(f"{tensor.name}/{made.label}")
         if heir is not tensor:
             heir.name, heir.declared, tensor.declared = name, tensor.declared, None
-
-
-def _add_fences(model: Model, plan: Plan, builder: Builder) -> dict[str, Decision]:
-    """Returns the new nodes' types."""
-    nodes, added = [], {}
-    for node in model.graph.nodes:
-        nodes.append(node)
-        if (decision := plan.nodes.get(node.name)) and decision.fenced and decision.is_quantized:
-            result = node.outputs[0]
-            node.outputs[0] = builder.variable(f"{result.name}/unfenced", result.dtype, result.shape)
-            least = -FP16_MAX if FP16 in (result.dtype, DTYPES[decision.float_type]) else -(2.0**127)
-            builder.add("Max", [node.outputs[0], builder.constant("least", np.asarray(least, result.dtype))], result)
-            nodes += builder.take()
-            added[nodes[-1].name] = Decision(type=decision.float_type)
-    model.graph.nodes = nodes
-    return added
 
 
 def _apply_edits(model: Model, plan: Plan, builder: Builder) -> dict[tuple[str, int], Refined]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
+from trtamp.graph.census import has_quantizers
 from trtamp.graph.inference import infer_types
 from trtamp.graph.model import Model
 from trtamp.passes.attention import move_key_scales
@@ -17,5 +18,5 @@ def clean_up(model: Model, spare: Container[str] = ()) -> None:
     if fold_constants(model):
         infer_types(model)
     fold_batch_norms(model, spare)
-    if not any(node.op == "DequantizeLinear" for node in model.nodes()):  # its scales are for the tensors as they are
+    if not has_quantizers(model):  # its scales are for the tensors as they are
         move_key_scales(model)

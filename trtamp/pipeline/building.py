@@ -15,6 +15,8 @@ from trtamp.graph.census import type_of
 from trtamp.graph.exporter import save_model
 from trtamp.graph.loading import ModelSource, load_model
 from trtamp.graph.model import Model
+from trtamp.graph.plugin_ops import address_plugin_nodes, expand_plugin_nodes, plugin_nodes
+from trtamp.pipeline.plugging import Plugins
 from trtamp.pipeline.preparing import Inputs, input_files, require_profiles, shape_values, source_name
 from trtamp.plan import Profile
 from trtamp.progress import Progress
@@ -32,6 +34,8 @@ def build(
     data: Data | None = None,
     backend: str | None = None,
     gpu: str | Iterable[str] | None = None,
+    plugins: bool = False,
+    include: PathLike | None = None,
     plugin_libraries: Sequence[PathLike] = (),
     progress: bool | Progress = False,
 ) -> Result:
@@ -45,15 +49,16 @@ def build(
         target = choose_target(backend, parse_gpus(gpu))
         with stages.stage("load"):
             typed = load_model(model)
+        own = Plugins(plugins, include, target, backend, stages)
+        (address_plugin_nodes if own.kept else expand_plugin_nodes)(typed)
         inputs = Inputs(typed)
         samples = None if data is None else inputs.tried(inputs.read(data))
         profiles = inputs.profiles(parse_profiles(shapes, typed.inputs), samples.shapes if samples else {}, samples)
         require_profiles(typed, profiles)
         separate_dimensions(typed.inputs, profiles, samples.feed_shapes if samples else ())
-        job = BuildJob(
-            target, profiles, shape_values(typed, [samples] if samples else []), plugin_paths(plugin_libraries)
-        )
         scratch = Scratch()
+        libraries = [*plugin_paths(plugin_libraries), *(own.place_in(scratch.path) if plugin_nodes(typed) else ())]
+        job = BuildJob(target, profiles, shape_values(typed, [samples] if samples else []), libraries)
         save_model(typed, scratch.path / MODEL)
         try:
             with stages.stage("build") as advance:
@@ -63,7 +68,13 @@ def build(
                 scratch, describe(model, typed, typed, profiles, None, error, stages), None, None, files
             )
             raise
-        return seal(scratch, describe(model, typed, typed, profiles, engine, None, stages), None, None, files)
+        return seal(
+            scratch,
+            describe(model, typed, typed, profiles, engine, None, stages).replace(notes=tuple(own.notes)),
+            None,
+            None,
+            files,
+        )
 
     return deliver(run, output)
 

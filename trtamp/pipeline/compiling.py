@@ -11,9 +11,11 @@ from trtamp.data.profiles import check_profiles, parse_profiles, separate_dimens
 from trtamp.edits import cut_at
 from trtamp.errors import BuildError, InputError, TrtampError, listed
 from trtamp.files import PathLike, Scratch
+from trtamp.graph.census import has_quantizers
 from trtamp.graph.exporter import save_model
 from trtamp.graph.loading import ModelSource, load_model
 from trtamp.graph.model import Model
+from trtamp.graph.plugin_ops import plugin_nodes
 from trtamp.graph.workload import count_multiply_adds
 from trtamp.numerics import EIGHT_BIT, FP32, QUANTIZED, amp_cast
 from trtamp.pipeline.building import deliver, describe, plugin_paths
@@ -22,12 +24,12 @@ from trtamp.pipeline.deciding import Decider, make_decider
 from trtamp.pipeline.evidence import gather_evidence
 from trtamp.pipeline.judging import Court
 from trtamp.pipeline.options import CompileOptions
+from trtamp.pipeline.plugging import Plugins
 from trtamp.pipeline.preparing import Inputs, input_files, prepare, require_profiles, shape_values
 from trtamp.pipeline.verdicts import findings, shortfall
 from trtamp.plan import Decision, Plan
 from trtamp.planning.facts import Facts
 from trtamp.planning.policy import Policy
-from trtamp.planning.quantizing import has_quantizers
 from trtamp.planning.validation import check_plan
 from trtamp.progress import Progress
 from trtamp.ranges import Calibration
@@ -74,9 +76,12 @@ class _Compilation:
                 f"The plan is for {self.precision}, not {options.precision}. Drop --precision, or edit the plan."
             )
         self.types = {self.precision, *(each.type for each in replay.nodes.values())} if replay else options.types
-        self.plugins = plugin_paths(options.plugin_libraries)
+        self.libraries = plugin_paths(options.plugin_libraries)
         self.target = choose_target(options.backend, options.gpus) if options.engine else None
         require_types(self.target.capabilities if self.target and self.target.chosen else options.gpus, self.types)
+        wanted = options.plugins or bool(replay and replay.plugins)
+        self.plugins = Plugins(wanted, options.include, self.target, options.backend, progress)
+        self.notes += self.plugins.notes
 
     def run(self) -> Result:
         with self.progress.stage("load"):
@@ -86,7 +91,7 @@ class _Compilation:
         with self.progress.stage("clean up"):
             self.model = self.source.copy() if self.already_typed else self._prepared()
         with self.progress.stage("plan"):
-            sample = self.evidence.verifying.one() if self.evidence.verifying else None
+            sample = next((each.one() for each in (self.evidence.verifying, self.evidence.observed) if each), None)
             feed = sample and {name: amp_cast(array, FP32) for name, array in sample.items()}
             self.work = count_multiply_adds(widen(self.model, rounding=False), feed)
         self.decider = None if self.replay else self._decider()
@@ -104,11 +109,11 @@ class _Compilation:
         self.outputs = replay.outputs if replay else tuple(options.outputs)
         if self.outputs:
             cut_at(source, self.outputs)
-        needs_scales = not (replay or has_quantizers(source) or EIGHT_BIT.isdisjoint(self.types))
+        needs_scales = not (replay or options.dynamic or has_quantizers(source) or EIGHT_BIT.isdisjoint(self.types))
         if needs_scales and options.data is None and self.stored is None:
             raise InputError(
                 "8-bit scales come only from real inputs. Give --data with a few hundred samples, or a stored "
-                "--calibration."
+                "--calibration, or use --calibrator dynamic."
             )
         self.already_typed = any(
             (each.key, each.value) == (PRECISION_STAMP, self.precision) for each in source.header.metadata_props
@@ -147,7 +152,11 @@ class _Compilation:
                 f"The plan is for opset {replay.opset}, which that GPU's TensorRT lacks. Compile without --plan."
             )
         model, notes = prepare(
-            self.source, self.types, replay.nodes if replay else spare, replay.opset if replay else newest
+            self.source,
+            self.types,
+            replay.nodes if replay else spare,
+            replay.opset if replay else newest,
+            self.plugins.kept,
         )
         self.notes += notes
         return model
@@ -161,6 +170,7 @@ class _Compilation:
             outputs=self.outputs,
             io_type=options.io_type,
             narrow_weights=options.narrow_weights,
+            plugins=self.plugins.kept,
             profiles=tuple(self.profiles),
             nodes={},
         )
@@ -179,7 +189,7 @@ class _Compilation:
         verifies, decider = self.evidence.verifying is not None, self.decider
         if decider is None:
             assert self.replay is not None
-            plan = self.replay.replace(profiles=tuple(self.profiles))
+            plan = self.replay.replace(profiles=tuple(self.profiles), plugins=self.plugins.kept)
             check_plan(plan, Facts(self.model, {}))
             return Outcome(plan, court.judges.held_out(plan) if verifies else None, {})
         if not verifies:
@@ -197,11 +207,12 @@ class _Compilation:
             _stamp(typed, self.precision)
             with self.progress.stage("write"):
                 save_model(typed, scratch.path / MODEL)
+                libraries = self.plugins.place_in(scratch.path) if plugin_nodes(typed) else []
             failure: TrtampError | None = shortfall(outcome, self.work, None, self.options)
             engine, more = None, {}
             if self.target and not failure:
                 try:
-                    engine = self._built(typed, scratch)
+                    engine = self._built(typed, scratch, libraries)
                     more = widen_unconfirmed(outcome.plan, engine, planner, refused) if planner else {}
                     failure = shortfall(outcome, self.work, engine, self.options)
                 except BuildError as error:
@@ -228,9 +239,11 @@ class _Compilation:
         except InputError:
             return None
 
-    def _built(self, typed: Model, scratch: Scratch) -> EngineInfo:
+    def _built(self, typed: Model, scratch: Scratch, libraries: list[str]) -> EngineInfo:
         assert self.target is not None
-        job = BuildJob(self.target, self.profiles, shape_values(self.source, self.evidence.real), self.plugins)
+        job = BuildJob(
+            self.target, self.profiles, shape_values(self.source, self.evidence.real), [*self.libraries, *libraries]
+        )
         with self.progress.stage("build") as advance:
             return build_engine(typed, scratch.path / MODEL, scratch.path / ENGINE, job, advance)
 

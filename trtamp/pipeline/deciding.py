@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from trtamp.calibration.observing import Collector
 from trtamp.data.samples import Samples
 from trtamp.errors import InputError
+from trtamp.graph.census import has_quantizers
 from trtamp.graph.layers import as_layer
 from trtamp.graph.model import Model, producer
 from trtamp.graph.pins import resolve_pins
@@ -20,7 +21,7 @@ from trtamp.planning.facts import Facts
 from trtamp.planning.placement import int4_block, tensors_to_quantize
 from trtamp.planning.planner import Planner
 from trtamp.planning.policy import Policy
-from trtamp.planning.quantizing import Quantization, Sites, has_quantizers
+from trtamp.planning.quantizing import Quantization, Sites
 from trtamp.progress import Progress
 from trtamp.ranges import Calibration
 from trtamp.search.ranking import input_noise
@@ -61,7 +62,7 @@ def make_decider(
     collector = calibrator if isinstance(calibrator, Collector) else None
     if collector and stored:
         raise InputError("A collector and a stored calibration both give the scales. Drop one of them.")
-    quantizes = not has_quantizers(model) and not QUANTIZED.keys().isdisjoint(options.types)
+    quantizes = not (has_quantizers(model) or options.dynamic) and not QUANTIZED.keys().isdisjoint(options.types)
     if samples:
         counted = tensors_to_quantize(model, options.placement) if quantizes else []
         if sites.is_on and sites.per_channel and not stored and calibrator in (None, "auto"):
@@ -92,7 +93,9 @@ def make_decider(
     with progress.stage("plan"):
         facts = Facts(model, calibration.ranges if calibration else {}, cautious=not real)
         with_factors = {edit.node for edit in blank.edits if edit.role == "factors"}
-        planner = Planner(facts, blank, policy, options.pins, Quantization(sites, thresholds, with_factors))
+        planner = Planner(
+            facts, blank, policy, options.pins, Quantization(sites, thresholds, with_factors, options.dynamic)
+        )
     return Decider(planner, calibration if real else stored, noise)
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import platform
-import shutil
 from importlib import metadata
 from typing import Any
 
 from trtamp import __version__
 from trtamp.errors import TrtampError
 from trtamp.parallel import core_count
+from trtamp.runtime.plugin_library import find_nvcc
 from trtamp.runtime.targets import MODULES, choose_target, examine, gpu_names, is_installed
 
 _PACKAGES = ("numpy", "numba", "onnx", "onnx-graphsurgeon", "onnxruntime", "onnxruntime-gpu", "polygraphy", "pycuda")
@@ -43,7 +43,7 @@ def doctor() -> dict[str, Any]:
             for backend, each in found.items()
         },
         "gpu": gpu.gpu_name and {"name": gpu.gpu_name, "capability": f"sm{gpu.gpu_capability}"},
-        "nvcc": shutil.which("nvcc"),
+        "nvcc": find_nvcc(),
         "calibrates_on": "GPU" if gpu.gpu_name and "CUDAExecutionProvider" in providers else "CPU",
         "builds": builds,
         "advice": advice,

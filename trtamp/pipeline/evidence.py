@@ -49,13 +49,15 @@ def gather_evidence(
         if tolerance.enforced and not tolerance.is_default:
             raise InputError("A tolerance can only be checked on real inputs. Give --data, or drop --tolerance.")
         # Made-up inputs lie outside the calibrated ranges, so they say nothing about quantizers or about a given plan.
-        made_up = None if quantized or options.plan is not None else inputs.generate(profiles)
-        return Evidence((), None if stored and stored.ranges else made_up, made_up, "generated")
+        made_up = None if (quantized and not options.dynamic) or options.plan is not None else inputs.generate(profiles)
+        return Evidence((), None if stored and stored.ranges else made_up, None if quantized else made_up, "generated")
     labels = None if options.labels is None else read_labels(options.labels, real[-1], options.samples is not None)
     if options.plan is not None or (stored and stored.ranges) or (options.precision == "fp32" and not quantized):
         seen = stored is not None and real[-1].digest in stored.data
         return Evidence(real, None, real[-1], "calibration" if seen else "given", labels)
     if data is None:
-        return Evidence(real, None if quantized else inputs.generate(profiles), held, "given", labels)
+        return Evidence(
+            real, None if quantized and not options.dynamic else inputs.generate(profiles), held, "given", labels
+        )
     observed, verifying = (data, held) if held else data.split()
     return Evidence(real, observed, verifying, "calibration" if verifying.overlaps(observed) else "held-out", labels)

@@ -6,11 +6,11 @@ from functools import cached_property
 
 from trtamp.comparison.tolerance import Tolerance
 from trtamp.comparison.verifier import Verification, Verifier
+from trtamp.graph.census import has_quantizers
 from trtamp.graph.model import Model
 from trtamp.lowering.lower import lower
 from trtamp.pipeline.evidence import Evidence
 from trtamp.plan import Plan
-from trtamp.planning.quantizing import has_quantizers
 from trtamp.progress import Progress
 from trtamp.search.widening import Judges
 from trtamp.simulation.widening import without_quantizers

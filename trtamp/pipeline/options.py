@@ -15,7 +15,7 @@ from trtamp.data.samples import Data
 from trtamp.errors import InputError, require_choice
 from trtamp.files import PathLike
 from trtamp.graph.pins import Pin, PinSpecs, parse_pins
-from trtamp.numerics import DTYPES, EIGHT_BIT, PRECISIONS, FloatType, Precision
+from trtamp.numerics import DTYPES, EIGHT_BIT, PRECISIONS, QUANTIZED, FloatType, Precision
 from trtamp.pipeline.calibrating import CalibrationSource, Calibrator, check_options
 from trtamp.plan import Plan
 from trtamp.planning.policy import OpLists, Policy
@@ -69,6 +69,8 @@ class CompileOptions:
     engine: bool = True
     backend: str | None = None
     gpu: str | Iterable[str] | None = None
+    plugins: bool = False
+    include: PathLike | None = None
     ort_libraries: Sequence[PathLike] = ()
     plugin_libraries: Sequence[PathLike] = ()
 
@@ -76,11 +78,15 @@ class CompileOptions:
         for name in ("allow", "deny", "outputs", "ort_libraries", "plugin_libraries"):
             value = getattr(self, name)
             object.__setattr__(self, name, (value,) if isinstance(value, str | os.PathLike) else tuple(value))
+        if self.precision == "uint8":
+            raise InputError("TensorRT quantizes only to signed integers. Use --precision int8.")
         require_choice("precision", self.precision or "fp16", PRECISIONS)
         require_choice("--io-type", self.io_type or "fp32", DTYPES)
         require_choice("granularity", self.granularity, ("channel", "tensor"))
         require_choice("backend", self.backend or "rtx", MODULES)
-        check_options(self.calibrator, self.percentile, self.placement)
+        check_options(None if self.dynamic else self.calibrator, self.percentile, self.placement)
+        if self.dynamic and (self.calibration is not None or self.types & QUANTIZED.keys() != {"int8"}):
+            raise InputError("--calibrator dynamic is for --precision int8, and takes no stored --calibration.")
         given = [
             each.name
             for each in fields(self)
@@ -101,6 +107,10 @@ class CompileOptions:
     @cached_property
     def pins(self) -> tuple[Pin, ...]:
         return parse_pins(self.keep, self.keep_op)
+
+    @property
+    def dynamic(self) -> bool:
+        return self.calibrator == "dynamic"
 
     @property
     def types(self) -> set[str]:

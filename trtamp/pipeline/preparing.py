@@ -16,15 +16,17 @@ from trtamp.data.layout import Feed, batched_inputs, declared_text
 from trtamp.data.profiles import DEFAULT_BATCHES, default_profile, is_dynamic, resized
 from trtamp.data.samples import Data, Samples, read_samples
 from trtamp.errors import InputError
+from trtamp.graph.census import has_quantizers
 from trtamp.graph.loading import HUB, ModelSource
 from trtamp.graph.model import Model
+from trtamp.graph.plugin_ops import expand_plugin_nodes
 from trtamp.graph.session import CustomOperatorError, RunError, Session
 from trtamp.numerics import FP32, QUANTIZED, amp_cast
 from trtamp.passes.cleanup import clean_up
+from trtamp.passes.integers import rewrite_integer_operators
 from trtamp.passes.opset import convert_opset
 from trtamp.passes.quantizers import repair_quantizers, standardise_quantizers
 from trtamp.plan import Profile, ShapeRange
-from trtamp.planning.quantizing import has_quantizers
 from trtamp.ranges import SeenShapes
 from trtamp.simulation.widening import widen
 
@@ -36,7 +38,7 @@ _MOST_SHAPE_VALUES = 8
 
 
 def prepare(
-    source: Model, types: Collection[str], spare: Container[str] = (), newest: int | None = None
+    source: Model, types: Collection[str], spare: Container[str] = (), newest: int | None = None, plugins: bool = False
 ) -> tuple[Model, list[str]]:
     """A cleaned copy in an opset that has `types`, and notes on what could not be done."""
     wanted = max(source.opset, _OLDEST_OPSET, *(_OPSET_FOR.get(kind, 0) for kind in types))
@@ -47,6 +49,8 @@ def prepare(
         raise InputError(f"That precision needs opset {needed}, and the target takes up to {newest}. Choose another.")
     model = source.copy()
     standardise_quantizers(model)
+    if not plugins:
+        expand_plugin_nodes(model)
     clean_up(model, spare)
     notes: list[str] = []
     for opset in (min(wanted, newest), max(min(source.opset, newest), _OLDEST_OPSET)):
@@ -60,6 +64,9 @@ def prepare(
             if converted is not model:
                 clean_up(model := converted, spare)
             break
+    if has_quantizers(model):
+        rewrite_integer_operators(model)
+        clean_up(model, spare)
     if has_quantizers(model) and (rescaled := repair_quantizers(model)):
         notes.append(
             f"TensorRT takes only symmetric ranges, so {rescaled} of the model's activations now have coarser steps. "

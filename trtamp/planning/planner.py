@@ -8,7 +8,7 @@ from trtamp.errors import InputError
 from trtamp.graph.census import quantized_type
 from trtamp.graph.model import KEEP_MARK, Node
 from trtamp.graph.pins import Pin, resolve_pins
-from trtamp.numerics import DTYPES, FloatType, Precision
+from trtamp.numerics import DTYPES, FloatType
 from trtamp.plan import Decision, Plan
 from trtamp.planning.facts import Facts
 from trtamp.planning.listed import ListPolicy
@@ -69,7 +69,7 @@ class Planner:
     def _pinned(self, pins: Sequence[Pin]) -> dict[Node, Decision]:
         pinned: dict[Node, Decision] = {}
         for pin, nodes in resolve_pins(self.facts.model, pins):
-            obstacles = {node: self._obstacle(node, pin.type) for node in nodes if node in self.facts.signatures}
+            obstacles = {node: self._obstacle(node, pin) for node in nodes if node in self.facts.signatures}
             if obstacles and all(obstacles.values()) and pin.option != KEEP_MARK:
                 node, obstacle = next(iter(obstacles.items()))
                 raise InputError(
@@ -79,10 +79,10 @@ class Planner:
             pinned |= {node: decision for node, obstacle in obstacles.items() if not obstacle}
         return pinned
 
-    def _obstacle(self, node: Node, wanted: Precision) -> str | None:
-        decision = Decision(type=wanted)
+    def _obstacle(self, node: Node, pin: Pin) -> str | None:
+        decision = Decision(type=pin.type)
         if decision.is_quantized:
-            return self.quantization.obstacle(node, wanted)
-        if quantized_type(node):
+            return self.quantization.obstacle(node, pin.type)
+        if quantized_type(node) and pin.option != KEEP_MARK:  # a mark sets the type of its sums
             return "the model's own Q/DQ nodes quantize it"
         return self.facts.obstacle(node, decision.computes_in)

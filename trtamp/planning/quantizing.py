@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from trtamp.graph.census import quantized_type
+from trtamp.graph.census import has_quantizers, quantized_type
 from trtamp.graph.layers import Layer, weighted_layers
 from trtamp.graph.model import Model, Node, producer
 from trtamp.graph.operators import is_heavy
@@ -48,10 +48,6 @@ class Sites:
         return companions(self.model, self.placement) if self.is_on and self.precision == "int8" else {}
 
 
-def has_quantizers(model: Model) -> bool:
-    return any(node.op == "DequantizeLinear" for node in model.nodes())
-
-
 @dataclass(frozen=True)
 class Quantization:
     sites: Sites
@@ -59,6 +55,8 @@ class Quantization:
     """The largest magnitude to hold, by tensor."""
     with_factors: Container[str] = ()
     """Layers that multiply their input before they quantize it."""
+    dynamic: bool = False
+    """INT8 inputs are scaled by their own peak at run time, and need no threshold."""
 
     def obstacle(self, node: Node, wanted: Precision) -> str | None:
         """Why not even a pin can give the node this type."""
@@ -71,6 +69,8 @@ class Quantization:
             )
         if wanted == "int4":
             return why_not(layer, wanted, "full", {}, 0)
+        if self.dynamic and wanted == "int8":
+            return None
         return None if layer.input.name in self.thresholds else f"the calibration has no scale for {layer.input.name!r}"
 
     def apply(
@@ -105,7 +105,7 @@ class Quantization:
                 Quantizer(input=1, axis=1 - layer.output_axis, block=int4_block(layer)),
             )
         else:
-            scale = self.thresholds[layer.input.name] / QUANTIZED[kind].limit
+            scale = None if self.dynamic else self.thresholds[layer.input.name] / QUANTIZED[kind].limit
             axis = layer.output_axis if self.sites.per_channel else None
             quantizers = (
                 Quantizer(input=1 - layer.weight_slot, scale=scale),

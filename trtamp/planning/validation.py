@@ -6,6 +6,7 @@ import onnx_graphsurgeon as gs
 
 from trtamp.errors import InputError, listed, suggestion
 from trtamp.graph.census import quantized_type
+from trtamp.graph.layers import as_layer
 from trtamp.graph.model import Node
 from trtamp.numerics import FLOAT_NAMES
 from trtamp.plan import Decision, Plan, Quantizer
@@ -56,13 +57,14 @@ def _problem(node: Node, decision: Decision, facts: Facts) -> str | None:
         return f"it has no quantizers; compile with data and --keep NAME={decision.type} to get them"
     if decision.float_type != "fp32" and facts.model.opset < FIRST_OPSET_WITH_16_BIT_SCALES:
         return f'opset {facts.model.opset} has only FP32 scales, so it needs "float_type": "fp32"'
-    return next(filter(None, (_quantizer_problem(node, each) for each in decision.quantizers)), None)
+    return next(filter(None, (_quantizer_problem(node, each, decision.type) for each in decision.quantizers)), None)
 
 
-def _quantizer_problem(node: Node, quantizer: Quantizer) -> str | None:
+def _quantizer_problem(node: Node, quantizer: Quantizer, kind: str) -> str | None:
     tensor = node.inputs[quantizer.input]
     if not isinstance(tensor, gs.Constant) or tensor.dtype not in FLOAT_NAMES:
-        single = isinstance(quantizer.scale, float) and quantizer.axis is None
+        measured = quantizer.scale is None and kind == "int8" and as_layer(node) is not None
+        single = (measured or isinstance(quantizer.scale, float)) and quantizer.axis is None
         return None if single else f"input {quantizer.input} is an activation, which takes one scale and no axis"
     if quantizer.axis is not None and quantizer.axis >= len(tensor.shape):
         return f"its weight has no axis {quantizer.axis}"

@@ -10,6 +10,7 @@ from trtamp.comparison.verifier import Verification
 from trtamp.errors import printable
 from trtamp.plan import shape_text
 from trtamp.reporting.manifest import Manifest
+from trtamp.runtime.plugin_library import LIBRARY
 from trtamp.runtime.targets import TITLES
 
 Row = tuple[str, str]
@@ -107,6 +108,7 @@ def size_text(count: int) -> str:
 def trtexec_line(manifest: Manifest) -> str:
     """The command that builds the engine, run in the output folder."""
     words = ["trtexec", "--onnx=model.onnx", "--saveEngine=model.engine", "--stronglyTyped", "--noTF32"]
+    words += [f"--staticPlugins=./{LIBRARY}"] * (LIBRARY in manifest.files)
     for index, profile in enumerate(filter(None, manifest.profiles)):
         words += [f"--profile={index}"] if len(manifest.profiles) > 1 else []
         names = {name: f"'{name}'" if ":" in name else name for name in profile}

@@ -79,8 +79,11 @@ def build(job: dict[str, Any]) -> None:
     if hasattr(trt, "init_libnvinfer_plugins"):
         trt.init_libnvinfer_plugins(logger, "")
     for library in job["plugins"]:
-        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)  # runs its self-registration
-        trt.get_plugin_registry().load_library(library)
+        registry = trt.get_plugin_registry()
+        known = len(registry.all_creators)
+        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+        if len(registry.all_creators) == known:  # it did not register itself
+            registry.load_library(library)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)

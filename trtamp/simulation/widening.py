@@ -14,8 +14,9 @@ import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
 from trtamp import numerics
-from trtamp.graph.model import Builder, Model, Node, producer, redirect, walk
+from trtamp.graph.model import ROUNDING_MARK, Builder, Model, Node, producer, redirect, walk
 from trtamp.graph.operators import Trait, has
+from trtamp.graph.plugin_ops import expand_plugin_nodes
 from trtamp.graph.session import LARGE_MODEL
 from trtamp.numerics import FP32, NARROW
 
@@ -30,6 +31,7 @@ def widen(source: Model, rounding: bool = True) -> Model:
     """
     model = source.copy()
     _stop_before_opaque_nodes(model)
+    expand_plugin_nodes(model)
     builder, exported = Builder(model), model.exported()
     # A large model's weights are widened one at a time while it runs, so that they are never all in memory twice.
     lazily = model.fp32_bytes() > LARGE_MODEL
@@ -132,7 +134,15 @@ def without_quantizers(source: Model) -> Model:
     for node in model.nodes():
         maker = producer(node.inputs[0]) if node.kind == "DequantizeLinear" else None
         scale = node.constant(1) if maker and maker.kind == "QuantizeLinear" else None
-        if maker and scale is not None and scale.size == 1 and (to := limits.get(node.inputs[0].dtype)):
+        if ROUNDING_MARK in dict(node.metadata):
+            node.op = "Identity"
+        elif (
+            maker
+            and scale is not None
+            and scale.size == 1
+            and scale == maker.constant(1)
+            and (to := limits.get(node.inputs[0].dtype))
+        ):
             ends = [
                 builder.constant("limit", np.asarray(scale.item() * end, scale.dtype)) for end in (to.least, to.limit)
             ]

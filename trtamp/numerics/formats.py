@@ -1,4 +1,4 @@
-"""Number formats, and the arithmetic of casting and quantizing. NumPy only."""
+"""Number formats, and the arithmetic of casting and quantizing."""
 
 from __future__ import annotations
 
