@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from kit import convert, convnet, maker, model, node, noise, normal, ops, run, sqnr, types, weight, weights
+from kit import convert, convnet, maker, model, node, noise, normal, run, sqnr, types, weight, weights
 from onnxruntime import quantization
 
 
@@ -40,7 +40,9 @@ def test_onnx_runtimes_models_are_repaired_verified_and_built(tmp_path, options)
 
     assert all(each.dtype == np.int8 and not each.any() for each in quantizer_inputs(result.model, 2))
     assert result.verification.passed and result.manifest.multiply_adds == {"int8": 1}
-    assert sqnr(run(floats, data)[0], run(result.model, data)[0]) > 24
+    assert sqnr(run(floats, data)[0], run(result.model, data)[0]) > sqnr(run(floats, data)[0], run(source, data)[0]) - 2
+    if "weight_type" not in options:  # unsigned weights need a coarser step
+        assert sqnr(run(source, data)[0], run(convert(source, "fp32").model, data)[0]) > 55
 
 
 def test_symmetric_scales_are_kept_exactly_and_need_no_data():
@@ -76,7 +78,6 @@ def test_a_zero_scale_and_a_missing_zero_point_are_repaired():
     data = noise(source)
     result = convert(source, "int8", data=data).model
     assert all(np.all(each > 0) for each in quantizer_inputs(result, 1))
-    assert ops(result)["Relu"] == 1  # with no zero point, ONNX clips negative values
     expected, actual = run(source, data)[0], run(result, data)[0]
-    assert sqnr(expected, actual) > 28 and not actual[:, 3].any()
-    assert maker(result, node(result, "layer").input[0])
+    assert sqnr(expected, actual) > 38 and not actual[:, 3].any()
+    assert maker(result, node(result, "layer").input[0]).op_type in ("Cast", "DequantizeLinear")

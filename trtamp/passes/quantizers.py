@@ -1,6 +1,6 @@
 """Repairs a model's own Q/DQ nodes for TensorRT, which takes only signed, symmetric ones with positive scales.
 
-Scales that TensorRT accepts stay as they are.
+Activations keep their scales, and so do weights that fit INT8.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from onnx import helper
 
 from trtamp import numerics
 from trtamp.graph.inference import infer_types
-from trtamp.graph.model import Builder, Model, Node, producer, redirect
+from trtamp.graph.model import Builder, Model, Node, Variable, producer, redirect
 from trtamp.numerics import FP32, INT8_MAX
 
 _INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
@@ -26,21 +26,51 @@ def standardise_quantizers(model: Model) -> None:
 
 
 def repair_quantizers(model: Model) -> int:
-    """Returns how many activations had to change their scale, because their range was not symmetric."""
-    builder, exported, rescaled = Builder(model), model.exported(), 0
+    """Returns how many activations had a zero point, which now costs an addition before and after."""
+    builder, exported, moved = Builder(model), model.exported(), 0
+    usable = [
+        node
+        for node in model.nodes()
+        if node.kind in _OPERATORS and not node.attrs.get("block_size") and _has_constant_scale(node)
+    ]
+    usable = [node for node in usable if node.op == "DequantizeLinear" or node.outputs[0].name not in exported]
+    for node in usable:
+        if node.op == "DequantizeLinear" and node.constant(0) is not None and node.outputs[0].name not in exported:
+            _repair_weight(node, builder)
+    edits = _Insertions(builder)
+    for node in (node for node in usable if node.op == "QuantizeLinear"):
+        moved += _repair_pair(node, edits)
     for graph in model.graphs():
-        nodes = []
-        for node in graph.nodes:
-            if node.kind in _OPERATORS and not node.attrs.get("block_size") and _has_constant_scale(node):
-                if node.op == "QuantizeLinear":
-                    rescaled += _repair_pair(node, builder, exported)
-                elif node.constant(0) is not None and node.outputs[0].name not in exported:
-                    _repair_weight(node, builder)
-            nodes += [*builder.take(), node]
-        graph.nodes = nodes
+        graph.nodes = [
+            each for node in graph.nodes for each in (*edits.before.get(node, ()), node, *edits.after.get(node, ()))
+        ]
     model.graph.cleanup()
     infer_types(model)
-    return rescaled
+    return moved
+
+
+class _Insertions:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.before: dict[Node, list[Node]] = {}
+        self.after: dict[Node, list[Node]] = {}
+
+    def shifted(self, tensor: gs.Tensor, shift: np.ndarray) -> Variable:
+        result = self.builder.variable(f"{tensor.name}/shifted", tensor.dtype)
+        return self.builder.add("Add", [tensor, self.builder.constant(f"{tensor.name}/shift", shift)], result)
+
+    def feed(self, node: Node, tensor: gs.Tensor) -> None:
+        """Make the new nodes' result the node's first input."""
+        node.inputs[0] = tensor
+        self.before[node] = self.builder.take()
+
+    def subtract_after(self, node: Node, amount: np.ndarray) -> Variable:
+        """Returns the node's result before the subtraction."""
+        result = node.outputs[0]
+        node.outputs[0] = raw = self.builder.variable(f"{result.name}/shifted", result.dtype)
+        self.builder.add("Sub", [raw, self.builder.constant(f"{result.name}/shift", amount)], result)
+        self.after[node] = self.builder.take()
+        return raw
 
 
 def _has_constant_scale(node: Node) -> bool:
@@ -86,8 +116,9 @@ def _repair_weight(node: Node, builder: Builder) -> None:
     return _set_parameters(node, repaired, builder)
 
 
-def _repair_pair(node: Node, builder: Builder, exported: set[str]) -> bool:
-    readers = list(node.outputs[0].outputs)
+def _repair_pair(node: Node, edits: _Insertions) -> bool:
+    """A zero point becomes a shift before the quantizer, which its readers take out again. The steps stay the same."""
+    builder, readers = edits.builder, list(node.outputs[0].outputs)
     named = node.attrs.get("output_dtype")
     scale, zero = _parameters(node, helper.tensor_dtype_to_np_dtype(named) if named else _UINT8)
     paired = all(
@@ -96,19 +127,61 @@ def _repair_pair(node: Node, builder: Builder, exported: set[str]) -> bool:
         and all(map(np.array_equal, _parameters(each, zero.dtype), (scale, zero)))
         for each in readers
     )
-    if zero.dtype not in (_INT8, _UINT8) or not paired or node.outputs[0].name in exported:
+    if zero.dtype not in (_INT8, _UINT8) or not paired:
         return False
     offset = zero.astype(np.int64) - (128 if zero.dtype == _UINT8 else 0)
-    wanted = np.abs(scale.astype(np.float64)) * np.where(
-        offset, np.maximum(128 + offset, INT8_MAX - offset) / INT8_MAX, 1
-    )
-    source = producer(node.inputs[0])
-    # Quantizers drop a Relu where an unsigned range does its job.
-    if np.all(offset == -128) and not (source and source.kind == "Relu"):
-        node.inputs[0] = builder.add(
-            "Relu", [node.inputs[0]], builder.variable(f"{node.name}/positive", node.inputs[0].dtype)
-        )
+    if offset.any() and scale.ndim:
+        return False
+    scale = numerics.stored_scale(np.abs(scale), scale.dtype)
     for each in (node, *readers):
-        _set_parameters(each, numerics.stored_scale(wanted, scale.dtype), builder)
+        _set_parameters(each, scale, builder)
     node.outputs[0].dtype = _INT8
-    return bool(offset.any())
+    if not offset.any():
+        return False
+    source, shift = node.inputs[0], np.asarray(offset * scale.astype(np.float64), scale.dtype)
+    edits.feed(node, edits.shifted(source, shift))
+    for dequantize in readers:
+        floats = dequantize.outputs[0]
+        layers = {
+            each: sums
+            for each in floats.outputs
+            if each.inputs[0] is floats and (sums := _weight_sums(each)) is not None
+        }
+        shifted = edits.subtract_after(dequantize, shift)
+        for layer, sums in layers.items():
+            if any(pads := layer.attrs.pop("pads", ())):  # padding means zero, which must be shifted too
+                edges = builder.constant(
+                    "pads", np.array([0, 0, *pads[: len(pads) // 2], 0, 0, *pads[len(pads) // 2 :]])
+                )
+                padded = builder.add("Pad", [source, edges], builder.variable(f"{source.name}/padded", source.dtype))
+                integers = builder.add(
+                    "QuantizeLinear", [edits.shifted(padded, shift), *node.inputs[1:]], f"{padded.name}/q"
+                )
+                edits.feed(layer, builder.add("DequantizeLinear", [integers, *node.inputs[1:]], f"{padded.name}/dq"))
+            else:
+                layer.inputs[0] = shifted
+            edits.subtract_after(layer, (sums * shift.astype(np.float64)).astype(shift.dtype))
+    return True
+
+
+def _weight_sums(layer: Node) -> np.ndarray | None:
+    """What a layer with a quantized weight makes of an input of ones, bias aside, if that is the same everywhere."""
+    maker = producer(layer.inputs[1]) if layer.kind in ("Conv", "Gemm", "MatMul") else None
+    if maker is None or maker.kind != "DequantizeLinear" or str(layer.attrs.get("auto_pad")).startswith("SAME"):
+        return None
+    quantizer = producer(maker.inputs[0])
+    stored, scale, zero = (quantizer or maker).constant(0), maker.constant(1), maker.constant(2)
+    if (
+        stored is None
+        or scale is None
+        or zero is None
+        or zero.dtype != _INT8
+        or zero.any()
+        or maker.attrs.get("block_size")
+    ):
+        return None
+    scale = numerics.along(scale, maker.attrs.get("axis", 1), stored.ndim)
+    weight = numerics.dequantize(numerics.quantize(stored, scale) if quantizer else stored, scale).astype(np.float64)
+    if layer.op == "Conv":
+        return weight.sum(tuple(range(1, weight.ndim)), keepdims=True)[:, 0]
+    return weight.sum(layer.attrs.get("transB", 0)) * layer.attrs.get("alpha", 1.0) if weight.ndim == 2 else None

@@ -67,10 +67,10 @@ def prepare(
     if has_quantizers(model):
         rewrite_integer_operators(model)
         clean_up(model, spare)
-    if has_quantizers(model) and (rescaled := repair_quantizers(model)):
+    if has_quantizers(model) and (moved := repair_quantizers(model)):
         notes.append(
-            f"TensorRT takes only symmetric ranges, so {rescaled} of the model's activations now have coarser steps. "
-            "Compiling the FP32 model would be more accurate."
+            f"TensorRT takes no zero points, so {moved} of the model's quantizers now have additions around them. "
+            "Compiling the FP32 model gives an engine with fewer layers."
         )
     return model, notes
 
