@@ -1,12 +1,13 @@
 """The plugin classes. No package has TensorRT's headers, so most of these need TENSORRT_INCLUDE_DIR."""
 
+import importlib.util
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from kit import convert, mlp, noise
+from kit import convert, mlp, model, noise
 
 import trtamp
 from trtamp.runtime import targets
@@ -43,23 +44,45 @@ def test_the_library_is_cached_and_lies_beside_the_model(library, tmp_path):
     assert LIBRARY in result.manifest.files and "--staticPlugins" in result.summary()
 
 
-@needs_headers
-@pytest.mark.rtx
-def test_a_real_registry_loads_the_library_and_creates_a_plugin(library):
+@pytest.fixture
+def library_for_rtx(library):
     if not library.tensorrt.startswith("11."):
         pytest.skip("TensorRT-RTX has TensorRT 11's plugin interface")
-    code = """if True:
-        import sys, numpy as np, tensorrt_rtx as trt
-        registry = trt.get_plugin_registry()
-        assert registry.load_library(sys.argv[1])
+    return library.path
+
+
+@needs_headers
+@pytest.mark.rtx
+@pytest.mark.parametrize(
+    "load", ["assert registry.load_library(path)", "ctypes.CDLL(path)"], ids=["load_library", "as Triton does"]
+)
+def test_a_real_registry_gets_the_creators(library_for_rtx, tmp_path, load):
+    if "CDLL" in load:  # the library looks for a loaded runtime under TensorRT's name
+        (runtime,) = Path(importlib.util.find_spec("tensorrt_rtx_libs").origin).parent.glob("libtensorrt_rtx.so*")
+        (tmp_path / "libnvinfer.so.11").symlink_to(runtime)
+    code = f"""if True:
+        import ctypes, sys, numpy as np, tensorrt_rtx as trt
+        registry, path = trt.get_plugin_registry(), sys.argv[1]
+        {load}
         creator = registry.get_creator("Multicast", "1", "trtamp")
         fields = trt.PluginFieldCollection([trt.PluginField("count", np.int32([3]), trt.PluginFieldType.INT32)])
         print([each.name for each in creator.field_names], bool(creator.create_plugin("m", fields, trt.TensorRTPhase.BUILD)))
     """
-    assert (
-        subprocess.check_output([sys.executable, "-c", code, library.path], text=True).strip()
-        == "['count', 'cast_narrow'] True"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code, library_for_rtx], text=True, env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     )
+    assert printed.strip() == "['count', 'cast_narrow'] True"
+
+
+@needs_headers
+@pytest.mark.rtx
+def test_rtxs_abort_on_a_users_plugin_names_the_node(library_for_rtx):
+    source = model(
+        '(float[2,4] x) => (float[2,4] y) { r = Relu(x)  [mine] y = acme.Multicast<plugin_namespace="trtamp", count=1>(r) }',
+        domains=', "acme" : 1',
+    )
+    with pytest.raises(trtamp.BuildError, match=r"aborts on node 'mine'.*--backend tensorrt"):
+        convert(source, engine=True, backend="rtx", gpu="sm89", plugin_libraries=[library_for_rtx])
 
 
 @needs_headers
