@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import json
 import os
@@ -6,6 +7,8 @@ import resource
 import signal
 import subprocess
 import sys
+import termios
+import time
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +36,14 @@ def as_json(capsys, line):
     capsys.readouterr()
     assert main([*line.split(), "--json"]) == 0
     return json.loads(capsys.readouterr().out)
+
+
+def read_until(terminal, word):
+    shown = b""
+    with contextlib.suppress(OSError):  # the child has closed its end
+        while word not in shown and (more := os.read(terminal, 4096)):
+            shown += more
+    return shown
 
 
 def start(line, **options):
@@ -156,14 +167,13 @@ def test_progress_shows_on_a_terminal_and_ctrl_c_is_exit_130():
     np.savez("d.npz", x=normal(200_000, 32))
     before = snapshot()
     ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
     os.mkdir("tmp")
-    child = start(COMPILE, stderr=theirs, env=os.environ | {"TMPDIR": "tmp", "TQDM_NCOLS": "80", "TQDM_NROWS": "24"})
+    child = start(COMPILE, stderr=theirs, env=os.environ | {"TMPDIR": "tmp"})
     os.close(theirs)
-    shown = b""
-    while b"reference" not in shown:
-        shown += os.read(ours, 4096)
+    shown = read_until(ours, b"observe")
+    time.sleep(0.05)  # past the bar's own constructor
     child.send_signal(signal.SIGINT)
-    while b"Interrupted" not in shown:
-        shown += os.read(ours, 4096)
-    assert child.wait() == 130 and b"observe" in shown and b"Traceback" not in shown
+    shown += read_until(ours, b"untouched")
+    assert child.wait() == 130 and b"Interrupted" in shown and b"Traceback" not in shown, shown
     assert snapshot() == before
