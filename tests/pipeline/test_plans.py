@@ -60,6 +60,14 @@ def test_a_bad_plan_is_named(tmp_path, change, message):
         convert(source, plan=edited(tmp_path, change))
 
 
+def test_a_rounded_weights_quantizer_cannot_be_changed_silently(tmp_path):
+    source = mlp()
+    convert(source, "int8", data=noise(source), output=tmp_path)
+    plan = edited(tmp_path, lambda fields: fields["nodes"]["first"]["quantizers"][1].update(scale=0.01, axis=None))
+    with pytest.raises(trtamp.InputError, match="stored already rounded"):
+        convert(source, "int8", plan=plan)
+
+
 def test_weight_edits_lie_beside_the_plan_and_are_tied_to_it(tmp_path):
     source = mlp()
     plan = convert(source, "fp32").plan.with_edits({WeightEdit(node="second", input=1): np.eye(32, dtype=np.float32)})
@@ -105,6 +113,12 @@ def test_the_route_to_a_jetson(precision):
     assert result.model.opset_import[0].version == 20
     words = shlex.split(result.summary().partition("run: ")[2].splitlines()[0])
     assert {"trtexec", "--stronglyTyped", "--minShapes='x:0':1x32", "--maxShapes='x:0':32x32"} <= set(words)
+
+
+def test_the_trtexec_line_asks_for_shapes_that_are_not_known():
+    source = model("(float[N,T,32] x) => (float[N,T,32] y) { y = MatMul(x, a) }", a=weight(32, 32))
+    assert "--maxShapes for 'x'" in convert(source).summary()
+    assert "#" not in convert(source, shapes="x:1x1x32,2x2x32,4x4x32").summary()
 
 
 def test_node_names_stay_text_in_the_report(tmp_path):

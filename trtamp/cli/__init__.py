@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import gc
 import json
 import os
@@ -27,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from trtamp.cli.commands import COMMANDS
 
-        facts, text = COMMANDS[command](arguments)
+        with contextlib.redirect_stdout(sys.stderr):  # what a library prints must not end up in the JSON
+            facts, text = COMMANDS[command](arguments)
     except KeyboardInterrupt:
         return _failed("Interrupted. Earlier output is untouched.", INTERRUPTED, as_json)
     except MemoryError:

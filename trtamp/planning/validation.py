@@ -33,6 +33,14 @@ def check_plan(plan: Plan, facts: Facts) -> None:
             raise InputError(
                 f"The plan edits input {edit.input} of {edit.node!r}, which does not fit the model. Compile again."
             )
+        decision, layer = plan.nodes[edit.node], as_layer(nodes[edit.node])
+        if edit.role == "scales" and edit.type == decision.type and layer:
+            axis = 1 - layer.output_axis if edit.type == "int4" else layer.output_axis
+            if not any((each.input, each.scale, each.axis) == (edit.input, None, axis) for each in decision.quantizers):
+                raise InputError(
+                    f"The plan changes the quantizer of the weight of {edit.node!r}, which is stored already rounded. "
+                    "Restore it, or edit a plan that was made with --calibrator mse."
+                )
 
 
 def _problem(node: Node, decision: Decision, facts: Facts) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from trtamp.comparison.measures import EXACT_DB, OutputErrors
 from trtamp.comparison.verifier import Verification
-from trtamp.errors import printable
+from trtamp.errors import listed, printable
 from trtamp.plan import shape_text
 from trtamp.reporting.manifest import Manifest
 from trtamp.runtime.plugin_library import LIBRARY
@@ -115,7 +115,14 @@ def trtexec_line(manifest: Manifest) -> str:
         for end in ("min", "opt", "max"):
             shapes = ",".join(f"{names[name]}:{shape_text(getattr(span, end))}" for name, span in profile.items())
             words.append(f"--{end}Shapes={shapes}")
-    return shlex.join(words)
+    given = manifest.profiles[0] if manifest.profiles else {}
+    free = [
+        name for name, each in manifest.inputs.items() if not all(isinstance(size, int) for size in each.shape or ())
+    ]
+    missing = [name for name in free if name not in given]  # trtexec would fix their free axes at 1
+    return shlex.join(words) + (
+        f"  # add --minShapes, --optShapes and --maxShapes for {listed(missing)}" if missing else ""
+    )
 
 
 def _counted(count: int, noun: str) -> str:
