@@ -274,6 +274,12 @@ def test_other_input_types_are_kept(declared, dtype):
     assert types(result)["layer"] == "fp16" and worst_db(result) > 55
 
 
+def test_fp64_arithmetic_is_left_alone_and_the_summary_says_so():
+    result = by_rules(model("(double[N,4] x) => (double[N,4] y) { [square] y = Mul(x, x) }"))
+    assert ops(result.model) == {"Mul": 1} and "'square' stay in FP64" in result.summary()
+    assert "No real data" not in result.summary()
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8"])
 def test_a_model_that_is_already_fp16(precision):
     source = model(

@@ -121,6 +121,11 @@ class _Compilation:
         judged = widen(source, rounding=False) if source.opaque else source
         self.tolerance = parse_tolerance(options.tolerance, self.precision, [each.name for each in judged.outputs])
         options.policy.check({node.kind for node in source.nodes()})
+        if doubles := [node.name for node in source.nodes() if any(each.dtype == "float64" for each in node.outputs)]:
+            self.notes.append(
+                f"{listed(doubles, 3)} stay in FP64, which is never narrowed. TensorRT has no FP64 and runs them in "
+                "FP32."
+            )
         if opaque := sorted(source.opaque.intersection(node.kind for node in source.nodes())):
             self.notes.append(
                 f"ONNX Runtime has no {listed(opaque)}, so nothing from there on is calibrated or verified."

@@ -89,7 +89,7 @@ def make_decider(
         with progress.stage("refine", len(task.layers), "layer") as advance:
             refined = refine(task, recorder, advance)
         blank, thresholds, noise = blank.with_edits(refined.edits), thresholds | refined.thresholds, refined.noise
-    real = calibration is not None and bool(calibration.ranges) and not (samples and samples.generated)
+    real = not samples.generated if samples else bool(calibration and calibration.ranges)
     with progress.stage("plan"):
         facts = Facts(model, calibration.ranges if calibration else {}, cautious=not real)
         with_factors = {edit.node for edit in blank.edits if edit.role == "factors"}
