@@ -59,13 +59,7 @@ class Layout:
 
 def selected_outputs(model: Model) -> set[str]:
     """Outputs that depend on which rows a TopK, NMS or threshold picked."""
-    picked: set[str] = set()
-    for node in model.nodes():
-        inner = (each for body in node.bodies for each in body.outputs)
-        if node.op in ("TopK", "NonMaxSuppression", "NonZero", "Compress") or any(
-            each.name in picked for each in (*node.inputs, *inner)
-        ):
-            picked.update(each.name for each in node.outputs if each.name)
+    picked = model.downstream_of(("TopK", "NonMaxSuppression", "NonZero", "Compress"))
     return {each.name for each in model.outputs if each.name in picked}
 
 

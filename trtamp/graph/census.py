@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtamp.graph.model import Model, Node, producer
 from trtamp.graph.operators import is_heavy
-from trtamp.numerics import FLOAT_NAMES
+from trtamp.numerics import FLOAT_NAMES, QUANTIZED_NAMES
 
 Census = dict[str, dict[str, int]]
 
@@ -26,10 +26,10 @@ def quantized_type(node: Node) -> str | None:
     for operand in node.inputs[:2] if is_heavy(node) else ():
         while (maker := producer(operand)) and maker.kind in ("Cast", "Transpose", "Reshape", "Flatten", "Identity"):
             operand = maker.inputs[0]
-        types.add(str(maker.inputs[0].dtype) if maker and maker.kind == "DequantizeLinear" else "")
+        types.add(QUANTIZED_NAMES.get(maker.inputs[0].dtype) if maker and maker.kind == "DequantizeLinear" else None)
     if "int4" in types:
         return "int4"
-    return {"int8": "int8", "float8_e4m3fn": "fp8"}.get(types.pop()) if len(types) == 1 else None
+    return types.pop() if len(types) == 1 else None
 
 
 def type_of(node: Node) -> str:

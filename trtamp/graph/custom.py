@@ -38,11 +38,7 @@ def examine_custom_operators(model: Model) -> frozenset[str]:
     while True:  # it names one missing operator at a time
         probe = model.copy()
         expand_plugin_nodes(probe)
-        lost: set[str] = set()
-        for node in probe.nodes():
-            inner = (each for body in node.bodies for each in body.outputs)
-            if node.kind in opaque or any(each.name in lost for each in (*node.inputs, *inner)):
-                lost.update(each.name for each in node.outputs if each.name)
+        lost = probe.downstream_of(opaque)
         custom = (each for node in probe.graph.nodes if node.is_custom or node.bodies for each in node.outputs)
         probe.graph.outputs = [each for each in custom if each.name and each.name not in lost]
         probe.graph.cleanup()

@@ -7,7 +7,7 @@ made by a node of that subgraph.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -136,6 +136,15 @@ class Model:
         """Names of the tensors that leave the graph or a subgraph."""
         return {tensor.name for graph in self.graphs() for tensor in graph.outputs}
 
+    def downstream_of(self, kinds: Container[str]) -> set[str]:
+        """Names of the tensors that depend on a node of one of these kinds."""
+        names: set[str] = set()
+        for node in self.nodes():
+            inner = (each for body in node.bodies for each in body.outputs)
+            if node.kind in kinds or any(each.name in names for each in (*node.inputs, *inner)):
+                names.update(each.name for each in node.outputs if each.name)
+        return names
+
     def copy(self) -> Model:
         """A model to edit freely. It shares this one's arrays."""
         header = onnx.ModelProto()
@@ -172,6 +181,12 @@ class Builder:
             for each in inputs
         ]
         return self.add(op, tensors, self.variable(f"{stem}/{op}", np.dtype(np.float32)), **attrs)
+
+    def pad_as_conv(self, tensor: gs.Tensor, pads: Sequence[int]) -> Variable:
+        """The zeros that a Conv with these `pads` would put around its input."""
+        half = len(pads) // 2
+        edges = self.constant("pads", np.array([0, 0, *pads[:half], 0, 0, *pads[half:]]))
+        return self.add("Pad", [tensor, edges], self.variable(f"{tensor.name}/padded", tensor.dtype))
 
     def int8_parameters(self, stem: str, scale: Any) -> tuple[gs.Constant, gs.Constant]:
         return self.constant(f"{stem}/scale", scale), self.constant(

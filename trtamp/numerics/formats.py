@@ -35,6 +35,7 @@ INT8 = Format(np.dtype(np.int8), -128, INT8_MAX)
 FP8 = Format(np.dtype(ml_dtypes.float8_e4m3fn), -448, 448)
 INT4 = Format(np.dtype(ml_dtypes.int4), -8, 7)
 QUANTIZED: dict[str, Format] = {"int8": INT8, "fp8": FP8, "int4": INT4}
+QUANTIZED_NAMES: dict[Any, str] = {each.dtype: name for name, each in QUANTIZED.items()}
 
 MASK_FLOOR = -30000.0
 """Stands in for a mask's huge negative value in FP16. Two such masks and a score still add up to a finite number."""

@@ -181,8 +181,7 @@ class _Rewriter:
                 pads = tuple(node.attrs.pop("pads", ()))
                 if (key := (x.name, pads)) not in self._signed:
                     if any(pads):  # padding means zero, which the offset moves too
-                        edges = np.array([0, 0, *pads[: len(pads) // 2], 0, 0, *pads[len(pads) // 2 :]])
-                        left = op("Pad", left, builder.constant("pads", edges))
+                        left = builder.pad_as_conv(left, pads)
                     signed = builder.add(
                         "QuantizeLinear", [op("Add", left, offset), *one], builder.variable("signed", INT8.dtype)
                     )

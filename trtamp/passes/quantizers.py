@@ -150,10 +150,7 @@ def _repair_pair(node: Node, edits: _Insertions) -> bool:
         shifted = edits.subtract_after(dequantize, shift)
         for layer, sums in layers.items():
             if any(pads := layer.attrs.pop("pads", ())):  # padding means zero, which must be shifted too
-                edges = builder.constant(
-                    "pads", np.array([0, 0, *pads[: len(pads) // 2], 0, 0, *pads[len(pads) // 2 :]])
-                )
-                padded = builder.add("Pad", [source, edges], builder.variable(f"{source.name}/padded", source.dtype))
+                padded = builder.pad_as_conv(source, pads)
                 integers = builder.add(
                     "QuantizeLinear", [edits.shifted(padded, shift), *node.inputs[1:]], f"{padded.name}/q"
                 )

@@ -15,7 +15,7 @@ from trtamp.errors import BuildError, InputError, MachineError, one_line
 from trtamp.files import Scratch, writing
 from trtamp.graph.exporter import save_model
 from trtamp.graph.model import Model, Node
-from trtamp.numerics import FLOAT_NAMES, QUANTIZED
+from trtamp.numerics import FLOAT_NAMES, QUANTIZED_NAMES
 from trtamp.plan import Profile
 from trtamp.progress import Advance
 from trtamp.runtime.layers import Layer, parse_layers
@@ -47,7 +47,7 @@ class BuildJob:
 
 def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance) -> EngineInfo:
     """`onnx_path` holds `model`."""
-    names = {**FLOAT_NAMES, **{each.dtype: name for name, each in QUANTIZED.items()}}
+    names = {**FLOAT_NAMES, **QUANTIZED_NAMES}
     types = {names.get(each.dtype, "") for each in model.tensors().values()}
     job = replace(job, target=replace(job.target, capabilities=job.target.for_types(types)))
     seen = _attempt(onnx_path, engine_path, job, advance)

@@ -79,9 +79,8 @@ class Search:
                     break
         # Layers that read one tensor share its quantizer, and TensorRT merges them.
         groups: dict[str, Group] = {}
-        for node in (
-            node for node in free if node.name in quantized - to_fp32 and first.plan.nodes[node.name].is_quantized
-        ):
+        remaining = quantized - to_fp32
+        for node in (each for each in free if each.name in remaining and first.plan.nodes[each.name].is_quantized):
             key = layers[node].input.name if node in layers else node.name
             if node in layers or self._planner.quantization.sites.placement != "fused":
                 groups[key] = (*groups.get(key, ()), node.name)
@@ -104,7 +103,7 @@ class Search:
         allowed, good, bad = 1.0, 0.0, 1.0
         for trial in range(_STEERING_TRIALS + 1 if groups else 0):
             excess = self._excess(judges.steering, widening(allowed), to_fp32)
-            good, bad = (allowed, bad) if excess <= _MARGIN or excess == 0 else (good, allowed)
+            good, bad = (allowed, bad) if excess <= _MARGIN else (good, allowed)
             if good == 1.0 or (good == allowed and excess > _MARGIN * 0.7) or trial == _STEERING_TRIALS:
                 break
             guess = allowed * _MARGIN * 0.95 / excess if 0 < excess < math.inf else 0.0

@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
 from trtamp import numerics
-from trtamp.graph.model import ROUNDING_MARK, Builder, Model, Node, producer, redirect, walk
+from trtamp.graph.model import ROUNDING_MARK, Builder, Model, Node, producer, redirect
 from trtamp.graph.operators import Trait, has
 from trtamp.graph.plugin_ops import expand_plugin_nodes
 from trtamp.graph.session import LARGE_MODEL
@@ -72,23 +72,11 @@ def widen(source: Model, rounding: bool = True) -> Model:
 def _stop_before_opaque_nodes(model: Model) -> None:
     if not model.opaque:
         return
-    lost: set[str] = set()
-    ends: dict[str, gs.Tensor] = {}
-    for node in model.graph.nodes:
-        inside = [node, *(inner for body in node.bodies for inner in walk(body))]
-        if any(
-            each.kind in model.opaque or not lost.isdisjoint(tensor.name for tensor in each.inputs) for each in inside
-        ):
-            ends |= {
-                each.name: each
-                for each in node.inputs
-                if each.inputs and each.dtype is not None and each.name not in lost
-            }
-            lost.update(each.name for each in node.outputs if each.name)
+    lost = model.downstream_of(model.opaque)
     # Only what the opaque nodes themselves read has the same name and type in every candidate.
-    read = {each.name for node in model.nodes() if node.kind in model.opaque for each in node.inputs}
-    kept = {each.name: each for each in model.outputs if each.name not in lost}
-    if outputs := kept | {name: each for name, each in ends.items() if name in read}:
+    read = (each for node in model.graph.nodes if node.kind in model.opaque for each in node.inputs)
+    ends = [*model.outputs, *(each for each in read if each.inputs and each.dtype is not None)]
+    if outputs := {each.name: each for each in ends if each.name not in lost}:
         model.graph.outputs = list(outputs.values())
         model.graph.cleanup()
 
