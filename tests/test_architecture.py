@@ -12,8 +12,10 @@ TIERS = [
     "passes edits planning lowering simulation",
     "runtime calibration refinement",
     "comparison",
-    "search reporting",
-    "pipeline",
+    "search reporting debugging conversions",
+    "serving",
+    "pipeline qat",
+    "polygraphy",
     "cli __init__ __main__",
 ]
 TIER = {name: index for index, names in enumerate(TIERS) for name in names.split()}
@@ -40,10 +42,10 @@ def test_imports_point_only_to_earlier_tiers():
     assert edges and not wrong
 
 
-def test_only_the_runtime_touches_tensorrt_and_nothing_touches_pytorch():
+def test_only_the_runtime_touches_tensorrt_and_only_training_touches_pytorch():
     roots = {(unit, module.split(".")[0]) for unit, module in imports()}
-    assert not {unit for unit, root in roots if root in ("tensorrt", "tensorrt_rtx", "pycuda")} - {"runtime"}
-    assert not [unit for unit, root in roots if root == "torch"]
+    assert not {unit for unit, root in roots if root in ("tensorrt", "tensorrt_rtx", "pycuda", "cuda")} - {"runtime"}
+    assert not {unit for unit, root in roots if root == "torch"} - {"qat"}
 
 
 def test_help_loads_no_heavy_library():

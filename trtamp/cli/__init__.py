@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from trtamp.cli.arguments import make_parser
+from trtamp.cli.parser import make_parser
 from trtamp.errors import MachineError, TrtampError, printable
 
 INTERRUPTED = 130
@@ -26,10 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(200_000)  # graphs are many long-lived objects, which the default would scan again and again
     atexit.register(gc.freeze)  # and they need not be taken apart one by one at the end
     try:
-        from trtamp.cli.commands import COMMANDS
-
         with contextlib.redirect_stdout(sys.stderr):  # what a library prints must not end up in the JSON
-            facts, text = COMMANDS[command](arguments)
+            facts, text = command(arguments)
     except KeyboardInterrupt:
         return _failed("Interrupted. Earlier output is untouched.", INTERRUPTED, as_json)
     except MemoryError:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
-from trtamp.errors import printable
 from trtamp.reporting.manifest import Manifest
-from trtamp.reporting.summary import Row, as_text, size_text, summary_rows
+from trtamp.reporting.summary import Row, as_table, as_text, size_text, summary_rows
 from trtamp.runtime.targets import TITLES
 
 
@@ -22,7 +20,7 @@ def inspection_text(facts: dict[str, Any], nodes: bool, layers: bool) -> str:
         return (
             as_text(rows)
             + "\n\n"
-            + _table(["Tensor", "Scale"], [[name, f"{scale:.6g}"] for name, scale in facts["scales"].items()])
+            + as_table(["Tensor", "Scale"], [[name, f"{scale:.6g}"] for name, scale in facts["scales"].items()])
         )
     parts = [as_text(_overview(facts))]
     graphs = facts.get("operators_by_graph", {})
@@ -31,7 +29,7 @@ def inspection_text(facts: dict[str, Any], nodes: bool, layers: bool) -> str:
     ).items():
         types = sorted({kind for row in counts.values() for kind in row})
         parts.append(
-            _table(
+            as_table(
                 [title or "Main graph", *types],
                 [[op, *(row.get(kind, "") for kind in types)] for op, row in counts.items()],
             )
@@ -41,12 +39,12 @@ def inspection_text(facts: dict[str, Any], nodes: bool, layers: bool) -> str:
             [name, each.get("op", ""), each["type"], ", ".join(each.get("outputs", ())), each.get("reason", "")]
             for name, each in facts["nodes"].items()
         ]
-        parts.append(_table(["Node", "Operator", "Type", "Outputs", "Reason"], table))
+        parts.append(as_table(["Node", "Operator", "Type", "Outputs", "Reason"], table))
     if layers:
         built = (facts.get("manifest", {}).get("engine") or {}).get("layers", ())
         table = [[each["name"], each["kind"], "yes" * each["eight_bit"], ", ".join(each["nodes"])] for each in built]
         parts.append(
-            _table(["Layer", "Kind", "8-bit", "Nodes"], table)
+            as_table(["Layer", "Kind", "8-bit", "Nodes"], table)
             if built
             else "There is no engine, or its layers are not known."
         )
@@ -91,9 +89,3 @@ def doctor_text(facts: dict[str, Any]) -> str:
         ("Builds", f"{TITLES[builds['backend']]} engines for {', '.join(builds['gpus'])}" if builds else "no engines"),
     ]
     return as_text([*rows, *(("Advice", text) for text in facts["advice"])])
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

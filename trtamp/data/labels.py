@@ -13,8 +13,10 @@ from trtamp.data.samples import Samples
 from trtamp.errors import InputError
 
 
-def read_labels(source: Any, samples: Samples, may_be_longer: bool) -> np.ndarray:
+def read_labels(source: Any, samples: Samples, may_be_longer: bool) -> np.ndarray | None:
     """From a .npy file or anything that NumPy reads as an array."""
+    if source is None:
+        return None
     if isinstance(source, str | os.PathLike):
         stored = open_arrays(Path(source))
         source = stored.whole() if isinstance(stored, StoredArray) else [each.whole() for each in stored.values()][:1]

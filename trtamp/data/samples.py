@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from trtamp.data.arrays import open_arrays
+from trtamp.data.decoding import Decoding
 from trtamp.data.layout import Feed, Table, lay_out
 from trtamp.data.spool import Spool
 from trtamp.errors import InputError, one_line
@@ -103,7 +104,9 @@ class Samples:
         return replace(self, chosen=chosen)
 
 
-def read_samples(data: Data, inputs: Sequence[Variable], limit: int | None = None) -> Samples:
+def read_samples(
+    data: Data, inputs: Sequence[Variable], limit: int | None = None, decoding: Decoding | None = None
+) -> Samples:
     """Check all of `data` against the model's inputs. An iterable is walked once, and no further than `limit`."""
     if limit is not None and limit < 1:
         raise InputError(f"--samples is {limit}. Give a number above zero.")

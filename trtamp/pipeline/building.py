@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+from trtamp.data.decoding import Decoding
 from trtamp.data.profiles import ShapeSpecs, parse_profiles, separate_dimensions
 from trtamp.data.samples import Data
 from trtamp.errors import BuildError, InputError, TrtampError
@@ -32,6 +33,9 @@ def build(
     *,
     shapes: ShapeSpecs = (),
     data: Data | None = None,
+    samples: int | None = None,
+    preprocess: str | None = None,
+    tokenizer: PathLike | None = None,
     backend: str | None = None,
     gpu: str | Iterable[str] | None = None,
     plugins: bool = False,
@@ -51,14 +55,14 @@ def build(
             typed = load_model(model)
         own = Plugins(plugins, include, target, backend, stages)
         (address_plugin_nodes if own.kept else expand_plugin_nodes)(typed)
-        inputs = Inputs(typed)
-        samples = None if data is None else inputs.tried(inputs.read(data))
-        profiles = inputs.profiles(parse_profiles(shapes, typed.inputs), samples.shapes if samples else {}, samples)
+        inputs = Inputs(typed, Decoding(preprocess, tokenizer))
+        seen = None if data is None else inputs.tried(inputs.read(data, samples))
+        profiles = inputs.profiles(parse_profiles(shapes, typed.inputs), seen.shapes if seen else {}, seen)
         require_profiles(typed, profiles)
-        separate_dimensions(typed.inputs, profiles, samples.feed_shapes if samples else ())
+        separate_dimensions(typed.inputs, profiles, seen.feed_shapes if seen else ())
         scratch = Scratch()
         libraries = [*plugin_paths(plugin_libraries), *(own.place_in(scratch.path) if plugin_nodes(typed) else ())]
-        job = BuildJob(target, profiles, shape_values(typed, [samples] if samples else []), libraries)
+        job = BuildJob(target, profiles, shape_values(typed, [seen] if seen else []), libraries)
         save_model(typed, scratch.path / MODEL)
         try:
             with stages.stage("build") as advance:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trtamp.calibration.observing import Collector, Listener, observe
 from trtamp.calibration.scales import check_calibrator, merge_statistics, scales_from_ranges, with_scales
+from trtamp.data.decoding import Decoding
 from trtamp.data.samples import Data, Samples
 from trtamp.errors import InputError, listed, require_choice
 from trtamp.files import PathLike, read_text
@@ -31,6 +32,8 @@ def calibrate(
     output: PathLike | None = None,
     *,
     samples: int | None = None,
+    preprocess: str | None = None,
+    tokenizer: PathLike | None = None,
     calibrator: Calibrator = None,
     percentile: float | None = None,
     placement: str = "fused",
@@ -57,7 +60,7 @@ def calibrate(
         source = None if model is None else load_model(model, ort_libraries)
         shards = [stored_calibration(each, source) for each in merge]
     if source is not None and data is not None:
-        inputs = Inputs(source)
+        inputs = Inputs(source, Decoding(preprocess, tokenizer))
         with progress.stage("read data"):
             read = inputs.tried(inputs.read(data, samples))
         with progress.stage("clean up"):

@@ -132,7 +132,7 @@ class _Compilation:
             )
 
     def _read_data(self) -> None:
-        variables, inputs = self.source.inputs, Inputs(self.source)
+        variables, inputs = self.source.inputs, Inputs(self.source, self.options.decoding)
         given = parse_profiles(self.options.shapes, variables) or list(self.replay.profiles if self.replay else ())
         check_profiles(given, variables)
         quantizes = not QUANTIZED.keys().isdisjoint(self.types) and not has_quantizers(self.source)

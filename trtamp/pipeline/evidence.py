@@ -43,7 +43,8 @@ def gather_evidence(
     held = None if options.eval_data is None else inputs.tried(inputs.read(options.eval_data, limit))
     real = tuple(filter(None, (data, held)))
     needs_labels = any("top1-drop" in limits for limits in tolerance.limits.values())
-    if needs_labels and options.labels is None:
+    labels = read_labels(options.labels, real[-1], options.samples is not None) if real else None
+    if needs_labels and labels is None:
         raise InputError("The tolerance top1-drop needs the true classes. Give --labels, or use agreement=0.99.")
     if not real:
         if tolerance.enforced and not tolerance.is_default:
@@ -51,7 +52,6 @@ def gather_evidence(
         # Made-up inputs lie outside the calibrated ranges, so they say nothing about quantizers or about a given plan.
         made_up = None if (quantized and not options.dynamic) or options.plan is not None else inputs.generate(profiles)
         return Evidence((), None if stored and stored.ranges else made_up, None if quantized else made_up, "generated")
-    labels = None if options.labels is None else read_labels(options.labels, real[-1], options.samples is not None)
     if options.plan is not None or (stored and stored.ranges) or (options.precision == "fp32" and not quantized):
         seen = stored is not None and real[-1].digest in stored.data
         return Evidence(real, None, real[-1], "calibration" if seen else "given", labels)

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from trtamp.comparison.tolerance import ToleranceSpec
+from trtamp.data.decoding import Decoding
 from trtamp.data.profiles import ShapeSpecs
 from trtamp.data.samples import Data
 from trtamp.errors import InputError, require_choice
@@ -45,6 +46,8 @@ class CompileOptions:
     precision: Precision | None = None
     data: Data | None = None
     samples: int | None = None
+    preprocess: str | None = None
+    tokenizer: PathLike | None = None
     eval_data: Data | None = None
     labels: Any = None
     tolerance: ToleranceSpec = None
@@ -107,6 +110,10 @@ class CompileOptions:
     @cached_property
     def pins(self) -> tuple[Pin, ...]:
         return parse_pins(self.keep, self.keep_op)
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.preprocess, self.tokenizer)
 
     @property
     def dynamic(self) -> bool:

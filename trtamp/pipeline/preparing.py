@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from trtamp.data.decoding import Decoding
 from trtamp.data.generated import generate_samples
 from trtamp.data.layout import Feed, batched_inputs, declared_text
 from trtamp.data.profiles import DEFAULT_BATCHES, default_profile, is_dynamic, resized
@@ -89,8 +90,8 @@ def source_name(source: ModelSource) -> str:
 class Inputs:
     """Finds out, by running the source model, which inputs it takes."""
 
-    def __init__(self, source: Model) -> None:
-        self._source = source
+    def __init__(self, source: Model, decoding: Decoding | None = None) -> None:
+        self._source, self._decoding = source, decoding
 
     @cached_property
     def _session(self) -> Session:
@@ -107,7 +108,7 @@ class Inputs:
         return True
 
     def read(self, data: Data, limit: int | None = None) -> Samples:
-        return read_samples(data, self._source.inputs, limit)
+        return read_samples(data, self._source.inputs, limit, self._decoding)
 
     def tried(self, samples: Samples) -> Samples:
         """The same samples, one to a call if the model declares a free batch axis and fails on two."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from trtamp.comparison.measures import EXACT_DB, OutputErrors
 from trtamp.comparison.verifier import Verification
@@ -63,6 +63,12 @@ def as_text(rows: Iterable[Row]) -> str:
         for index, (label, text) in enumerate(rows)
     )
     return "\n".join(map(printable, lines))
+
+
+def as_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def verdict(manifest: Manifest) -> str:

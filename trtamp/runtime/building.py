@@ -34,6 +34,13 @@ class EngineInfo(Record):
     bytes: int
     layers: tuple[Layer, ...]
     """Empty where the builder did not describe them."""
+    version_compatible: bool = False
+    """Later releases of the same major version load it too."""
+    hardware_compatible: bool = False
+    """Every GPU from sm80 on loads it."""
+    sparse_weights: bool = False
+    plugins: tuple[str, ...] = ()
+    """File names of the plugin libraries that it was built with."""
 
 
 @dataclass(frozen=True)
