@@ -19,7 +19,7 @@ def compensated_levels(
     """Round `weights` [groups, outputs, inputs] so that their products with `rows` [rows, groups, inputs] change least.
 
     `scales` is [groups, outputs, blocks of inputs]. `power` [groups, inputs] is each input's mean square over all the
-    data, which a few rows may understate. The result is in units of the scales.
+    data, which a few rows may understate. The result is in units of the scales. A zero stays zero, so pruning holds.
     """
     depth = weights.shape[2]
     parts = -(-depth // LARGEST_BLOCK)
@@ -82,5 +82,5 @@ def _round_strip(
                 # E4M3 has three bits of mantissa, down to 2**-6.
                 octave = np.int32(np.float32(value).view(np.int32) & 0x7F800000).view(np.float32)
                 gap = max(octave, np.float32(2.0**-6)) * np.float32(0.125) if floating else np.float32(1)
-                level[output] = np.rint(value / gap) * gap
+                level[output] = np.rint(value / gap) * gap * np.float32(weight[output] != 0)
                 error[output] = weight[output] - level[output] * step[output]
