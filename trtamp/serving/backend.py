@@ -1,0 +1,27 @@
+"""What an Engine runs on: TensorRT on a GPU, or the simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from trtamp.runtime.lane import Request
+from trtamp.serving.contract import Contract
+
+
+class Runner(Protocol):
+    def run(self, request: Request, transfers: bool = True) -> list[np.ndarray]: ...
+
+
+@dataclass(frozen=True)
+class Backend:
+    description: str
+    contract: Contract
+    runners: Iterable[Runner]
+    """Each serves one call at a time."""
+    order: Sequence[str]
+    """The names of the arrays that a runner returns."""
+    close: Callable[[], None]
