@@ -6,6 +6,8 @@ import pytest
 from kit import convert, mlp, model, normal, weight
 
 import trtamp
+from trtamp.data.samples import read_samples
+from trtamp.graph.loading import load_model
 
 
 def scales(source, data, **options):
@@ -92,7 +94,8 @@ def test_a_batch_of_one_that_is_baked_into_the_graph_is_found():
         (lambda: iter([]), "no samples"),
         (lambda: np.where(np.arange(8)[:, None] == 5, np.nan, normal(8, 32)), "NaN in sample 5"),
         (lambda: np.full((8, 32), 1e300), "infinity in sample 0"),
-        (lambda: [(normal(8, 32), 1)], "must be a dict"),
+        (lambda: [7], "must be a dict"),
+        (lambda: [(normal(8, 32), 1, 2)], "has 3 parts"),
         (lambda: 7, "not int"),
     ],
 )
@@ -133,3 +136,15 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
 
     few = 160
     assert peak(4 * few) - peak(few) < 0.25 * 3 * few * 16 * 64 * 64 * 4
+
+
+@pytest.mark.parametrize("pieces", [1, 2, 3, 10])
+def test_repeats_that_fill_a_fixed_batch_are_told_from_real_samples(pieces):
+    inputs = load_model(model("(float[4,32] x) => (float[4,32] y) { y = Relu(x) }")).inputs
+    x = normal(10, 32)
+    samples = read_samples(np.array_split(x, pieces), inputs)
+    batches = list(samples)
+    assert samples.count == 10 and [batch.real for batch in batches] == [4, 4, 2]
+    assert batches[-1].positions.tolist() == [8, 9, 8, 9] and samples.name(9) == "sample 9"
+    assert all(np.array_equal(batch.feed["x"], x[batch.positions]) for batch in batches)
+    assert np.array_equal(np.concatenate([batch.without_repeats(batch.feed["x"]) for batch in batches]), x)
