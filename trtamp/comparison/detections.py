@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from trtamp.comparison.measures import OutputErrors
+from trtamp.comparison.measures import MISSING, OutputErrors
 from trtamp.comparison.scores import lower_bound
 from trtamp.graph.model import Model
 
@@ -42,6 +43,19 @@ class Layout:
     background: int | None = None
     """For class logits: the class that means "no object"."""
     logits: bool = False
+
+    def is_unordered(self, name: str) -> bool:
+        return name in self.members and not self.logits
+
+    def fits(self, reference: Outputs, candidate: Outputs) -> bool:
+        """Whether the candidate has these outputs, with any number of detections."""
+        names = [name for name in (self.boxes, self.scores, self.classes) if name]
+        if any(name not in candidate or candidate[name].ndim != reference[name].ndim for name in names):
+            return False
+        rows = candidate[self.boxes].shape[:-1]
+        return all(
+            candidate[name].shape == (*rows, *reference[name].shape[len(rows) :]) for name in names
+        )
 
     def read(self, outputs: Outputs) -> Found:
         boxes, scores = outputs[self.boxes], outputs[self.scores]
@@ -102,13 +116,18 @@ class Matches:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.confident = self.matched = 0
-        self.finite = True
+        self.broken: str | None = None
 
-    def add(self, reference: Outputs, candidate: Outputs) -> None:
+    def add(self, reference: Outputs, candidate: Outputs) -> float:
+        """Returns the share of this batch's confident detections that have no match."""
+        if not self.layout.fits(reference, candidate):
+            self.broken = "the candidate's boxes, scores or classes are missing or have another shape"
+            return math.inf
         expected, actual = self.layout.read(reference), self.layout.read(candidate)
-        self.finite &= bool(np.isfinite(actual.boxes).all() and np.isfinite(actual.scores).all())
-        if not self.finite:
-            return
+        if not (np.isfinite(actual.boxes).all() and np.isfinite(actual.scores).all()):
+            self.broken = "its boxes or scores hold NaN or an infinity"
+            return math.inf
+        confident, matched = self.confident, self.matched
         shown = expected.boxes[expected.scores >= min(PRESENT, expected.scores.max(initial=0))]
         corners = bool(np.all(shown[:, 2:] >= shown[:, :2])) and not self.layout.logits
         # A model that is never sure is judged by its best detections.
@@ -119,6 +138,7 @@ class Matches:
             overlaps = _iou(one.boxes[sure], other.boxes[there], corners)
             self.confident += int(sure.sum())
             self.matched += int((same_class & (overlaps >= SAME_BOX_IOU)).any(1).sum())
+        return 1 - (self.matched - matched) / (self.confident - confident) if self.confident > confident else 0.0
 
     def judged(self, outputs: Mapping[str, OutputErrors]) -> dict[str, OutputErrors]:
         """The detector's outputs, with the matched share in place of the element-wise verdict."""
@@ -127,14 +147,15 @@ class Matches:
         share = self.matched / self.confident if self.confident else 1.0
         verdict = {
             "kind": "detections",
-            "broken": None if self.finite else "its boxes or scores hold NaN or an infinity",
+            "broken": self.broken,
             "agreement": share,
             "agreement_at_least": lower_bound(share, self.confident) if self.confident else 0.0,
             "expected_agreement": None,
             "score_kept": None,
         }
         unordered = {} if self.layout.logits else dict.fromkeys(("centred_db", "weakest_group_db"))
-        return {name: outputs[name].replace(**verdict, **unordered) for name in self.layout.members}
+        present = (name for name in self.layout.members if outputs[name].broken != MISSING)
+        return {name: outputs[name].replace(**verdict, **unordered) for name in present}
 
 
 def _iou(first: np.ndarray, second: np.ndarray, corners: bool) -> np.ndarray:

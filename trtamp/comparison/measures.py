@@ -12,6 +12,7 @@ from trtamp.documents import Record
 
 EXACT_DB = 200.0
 """Reported for an output with no error at all."""
+MISSING = "the candidate has no output of that name"
 
 _GROUP_GAP = 100.0  # in energy: channels ten times apart in size are different quantities
 _NEGLIGIBLE = 1e-4
@@ -21,7 +22,7 @@ _MOST_ANSWERS_PER_SAMPLE = 512
 class OutputErrors(Record):
     kind: Literal["scores", "dense scores", "values", "integers", "detections"]
     broken: str | None = None
-    """Why the output is wrong under any tolerance: another shape, or values that are not finite."""
+    """Why the output is wrong under any tolerance: it is missing, or has another shape or values that are not finite."""
     sqnr_db: float | None = None
     centred_db: float | None = None
     """SQNR with the output's mean taken out of the signal, so that a constant offset earns nothing."""
@@ -56,13 +57,17 @@ class ErrorSums:
         self._floats = False
         self._count = self._rows = self._answers = self._agreeing = self._labelled = 0
         self._total = self._signal = self._noise = self._cosines = self._worst = 0.0
-        self._correct = np.zeros(2)
+        self._correct, self._latest = np.zeros(2), np.zeros(0)
         self._channels: dict[tuple[int, int], np.ndarray] = {}
         self._margins: list[Margins] = []
 
-    def add(self, reference: np.ndarray, candidate: np.ndarray, samples: int, labels: np.ndarray | None) -> None:
-        self._floats = reference.dtype.kind == "f"
-        if reference.shape != candidate.shape:
+    def add(self, reference: np.ndarray, candidate: np.ndarray | None, samples: int, labels: np.ndarray | None) -> np.ndarray:
+        """Returns each sample's error as a share of its signal."""
+        self._floats, self._latest = reference.dtype.kind == "f", np.zeros(samples)
+        if candidate is None:
+            self._broken = MISSING
+        elif reference.shape != candidate.shape:
+            self._latest += math.inf
             self._broken = f"its shape is {list(candidate.shape)} where FP32's is {list(reference.shape)}"
         elif reference.size and self._floats:
             self._add_floats(reference, candidate, samples, labels)
@@ -70,14 +75,18 @@ class ErrorSums:
             self._add_answers(reference, candidate, labels)
             if reference.dtype.kind in "iu":
                 self._add_energies(reference, candidate, samples)
+        return self._latest
 
     def _add_floats(
         self, reference: np.ndarray, candidate: np.ndarray, samples: int, labels: np.ndarray | None
     ) -> None:
         finite = np.isfinite(reference) & np.isfinite(candidate)
         if not finite.all():
-            if not np.array_equal(reference[~finite], candidate[~finite], equal_nan=True):
+            wrong = ~finite & (reference != candidate) & ~(np.isnan(reference) & np.isnan(candidate))
+            if wrong.any():
                 self._broken = "it holds NaN or an infinity where FP32 does not"
+                rows = samples if wrong.shape[:1] == (samples,) else 1
+                self._latest += np.where(wrong.reshape(rows, -1).any(1), math.inf, 0)
             filler = np.min(reference, where=finite, initial=0)
             reference, candidate = np.where(finite, reference, filler), np.where(finite, candidate, filler)
         self._add_energies(reference, candidate, samples)
@@ -103,6 +112,7 @@ class ErrorSums:
         )
         norms = np.sqrt(signal * np.maximum(signal + 2 * cross + noise, 0))
         self._cosines += float(np.divide(signal + cross, norms, out=(noise == 0).astype(float), where=norms > 0).sum())
+        self._latest += np.divide(noise, signal, out=(noise > 0).astype(float), where=signal > 0)
         self._rows += rows
         self._count += exact.size
         self._total += float(exact.sum())
@@ -133,8 +143,8 @@ class ErrorSums:
         if self._count and not self._broken:
             variance = self._signal - self._total**2 / self._count
             errors = errors.replace(
-                sqnr_db=_decibels(self._signal, self._noise),
-                centred_db=_decibels(variance if variance > 1e-6 * self._signal else self._signal, self._noise),
+                sqnr_db=decibels(self._signal, self._noise),
+                centred_db=decibels(variance if variance > 1e-6 * self._signal else self._signal, self._noise),
                 weakest_group_db=min((db for sums in self._channels.values() for db in _groups(*sums)), default=None),
                 cosine=min(self._cosines / self._rows, 1.0),
                 max_abs_error=self._worst,
@@ -148,8 +158,8 @@ class ErrorSums:
         return errors.replace(top1=tuple((self._correct / self._labelled).tolist())) if self._labelled else errors
 
 
-def _decibels(signal: float, noise: float) -> float:
-    if not noise or not signal:
+def decibels(signal: float, noise: float) -> float:
+    if not noise or not signal or not math.isfinite(noise):
         return -EXACT_DB if noise else EXACT_DB
     return float(np.clip(10 * (math.log10(signal) - math.log10(noise)), -EXACT_DB, EXACT_DB))
 
@@ -160,4 +170,4 @@ def _groups(signal: np.ndarray, noise: np.ndarray, counts: np.ndarray) -> list[f
     alive = np.flatnonzero(power > _NEGLIGIBLE**2 * min(1.0, power.max()))
     order = alive[np.argsort(power[alive])]
     gaps = np.flatnonzero(power[order[1:]] > _GROUP_GAP * power[order[:-1]]) + 1
-    return [_decibels(signal[group].sum(), noise[group].sum()) for group in np.split(order, gaps) if len(gaps)]
+    return [decibels(signal[group].sum(), noise[group].sum()) for group in np.split(order, gaps) if len(gaps)]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
+import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from polygraphy.comparator import IterationResult, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
 from trtamp.comparison.detections import Layout, Matches, find_layout, selected_outputs
-from trtamp.comparison.measures import ErrorSums, OutputErrors
+from trtamp.comparison.measures import ErrorSums, OutputErrors, decibels
 from trtamp.comparison.tolerance import Limits, Reading, Tolerance
 from trtamp.data.samples import Batch, Samples
 from trtamp.data.spool import Spool
@@ -27,13 +28,21 @@ from trtamp.simulation.runner import SimulatorRunner
 
 Outputs = dict[str, np.ndarray]
 Origin = Literal["held-out", "calibration", "given", "generated"]
+Method = Literal["simulated", "engine", "saved"]
 
+_WORST_SAMPLES = 8
 _WORTH_COLLECTING = 2**23
 _AFTER_A_HEAD = {"Softmax", "LogSoftmax", "Cast", "GlobalAveragePool", "ReduceMean", "Resize", "BatchNormalization"}
 
 
+class WorstSample(Record):
+    position: int
+    sqnr_db: float
+    """-200 where an output is not finite or has another shape."""
+
+
 class Verification(Record):
-    method: Literal["simulated"] = "simulated"
+    method: Method = "simulated"
     samples: int
     data: Origin
     """Whether the samples were kept out of calibration, were used for it, may have been, or were made up."""
@@ -44,6 +53,7 @@ class Verification(Record):
     excess: float
     """About how many times more error there is than the tolerance allows."""
     outputs: dict[str, OutputErrors]
+    worst_samples: tuple[WorstSample, ...] = ()
 
     @property
     def noise(self) -> float:
@@ -62,13 +72,16 @@ class Verifier:
         labels: np.ndarray | None,
         progress: Progress,
         stage: str = "verify",
+        expected: Iterable[Outputs] | None = None,
     ) -> None:
+        """`expected` holds outputs for each batch of `samples` that stand in for the source's own."""
         self.samples, self.tolerance = samples, tolerance
         self._origin, self._labels, self._progress, self._stage = origin, labels, progress, stage
         self._heads = {each.name for each in source.outputs if _is_head(each)}
         self._layout: Layout | None = None
         self._reference, selected = Spool(), selected_outputs(source)
-        for batch, outputs in self._run(source, "reference", rounding=False):
+        run = self._run(source, "reference", rounding=False) if expected is None else zip(samples, expected, strict=True)
+        for batch, outputs in run:
             for name, array in outputs.items():
                 if origin != "generated" and array.dtype.kind == "f" and np.isnan(array).any():
                     raise InputError(
@@ -82,26 +95,34 @@ class Verifier:
     def bytes_per_sample(self) -> int:
         return self._reference.nbytes // self.samples.count + 1
 
+    def simulate(self, candidate: Model) -> Iterator[tuple[Batch, Outputs]]:
+        return self._run(candidate, self._stage, rounding=True)
+
     def judge(self, candidate: Model) -> Verification:
+        return self.judge_outputs(self.simulate(candidate), "simulated")
+
+    def judge_outputs(self, results: Iterable[tuple[Batch, Outputs]], method: Method) -> Verification:
+        """`results` has every batch of `samples`, in order."""
         tolerance = self.tolerance
+        worst: list[tuple[float, int]] = []
         sums: dict[str, ErrorSums] = {}
         apart: set[str] = set()
         matches = Matches(self._layout) if self._layout else None
         kept: list[tuple[Outputs, Outputs]] = []
         general: list[Reading] = []
         try:
-            for (batch, actual), expected in zip(
-                self._run(candidate, self._stage, rounding=True), self._reference, strict=True
-            ):
+            for (batch, actual), expected in zip(results, self._reference, strict=True):
                 labels = None if self._labels is None else self._labels.take(batch.positions, mode="clip")
+                noise = np.zeros(len(batch.positions))
                 for name, reference in expected.items():
-                    sums.setdefault(name, ErrorSums(name in self._heads)).add(
-                        reference, actual[name], len(batch.positions), labels
-                    )
-                    if name not in apart and not _is_close(reference, actual[name], tolerance.limits_for(name)):
+                    output = sums.setdefault(name, ErrorSums(name in self._heads))
+                    share = output.add(reference, actual.get(name), len(noise), labels)
+                    noise += 0 if matches and matches.layout.is_unordered(name) else share
+                    if name not in apart and not _is_close(reference, actual.get(name), tolerance.limits_for(name)):
                         apart.add(name)
                 if matches:
-                    matches.add(expected, actual)
+                    noise += matches.add(expected, actual)
+                worst = heapq.nlargest(_WORST_SAMPLES, {*worst, *zip(noise.tolist(), (-batch.positions).tolist(), strict=True)})
                 kept += [(expected, actual)] if tolerance.check else []
         except RunError as error:  # FP32 ran on these inputs, so rounding has moved an index or a shape
             sums, general = {}, [Reading(str(error), math.inf)]
@@ -116,6 +137,7 @@ class Verifier:
         if tolerance.check and not _failures(general) and not tolerance.check(*map(_joined, zip(*kept, strict=True))):
             general.append(Reading("the tolerance function returned false", math.inf))
         return Verification(
+            method=method,
             samples=self.samples.count,
             data=self._origin,
             tolerance=tolerance.text,
@@ -123,6 +145,7 @@ class Verifier:
             failures=_failures(general),
             excess=max((each.excess for each in general), default=0.0),
             outputs={name: each.replace(failures=_failures(readings[name])) for name, each in outputs.items()},
+            worst_samples=tuple(WorstSample(position=-at, sqnr_db=decibels(1, noise)) for noise, at in worst if noise),
         )
 
     def _run(self, model: Model, stage: str, rounding: bool) -> Iterator[tuple[Batch, Outputs]]:
@@ -154,8 +177,10 @@ def _is_head(output: Variable) -> bool:
     return node is not None
 
 
-def _is_close(reference: np.ndarray, candidate: np.ndarray, limits: Limits) -> bool:
+def _is_close(reference: np.ndarray, candidate: np.ndarray | None, limits: Limits) -> bool:
     """Polygraphy's element-wise check, so that abs and rel mean what its --atol and --rtol do."""
+    if candidate is None or candidate.shape != reference.shape:
+        return False
     if not ({"abs", "rel"} & set(limits)) or not reference.size or reference.dtype.kind not in "fiub":
         return True
     compare = SimpleCompareFunc(atol=limits.get("abs", 0.0), rtol=limits.get("rel", 0.0), infinities_compare_equal=True)

@@ -9,11 +9,15 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp.graph.layers import Layer, as_layer
 from trtamp.graph.model import Node, producer
 from trtamp.graph.operators import Trait, has
+from trtamp.numerics import FP32
+
+Constants = dict[tuple[Node, int], np.ndarray]
 
 _POINTWISE = {"Relu", "LeakyRelu", "Identity", "Neg", "Abs"}
 _POOLS = {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
@@ -118,3 +122,21 @@ def fuses_a_factor(tensor: gs.Tensor) -> bool:
         node = next((each for each in makers if each and each.op == "Conv"), makers[0] if makers else None)
     # An input of the model is converted from FP32 by such a kernel too.
     return node is None or node.op != "Conv"
+
+
+def folded(region: Region, factors: np.ndarray, earlier: Constants) -> Constants:
+    """The constants that divide the region's channels by `factors`. `earlier` has those that are already changed."""
+    changed: Constants = {}
+
+    def current(node: Node, slot: int) -> np.ndarray:
+        return changed.get((node, slot), earlier.get((node, slot), node.inputs[slot].values))
+
+    for node, slot, axis in region.sources:
+        changed[node, slot] = current(node, slot) / factors.astype(FP32).reshape(-1, *[1] * (-1 - axis))
+    for layer in region.readers:
+        changed[layer.node, 1] = layer.from_matrix(with_columns_scaled(layer.matrix(current(layer.node, 1)), factors))
+    return changed
+
+
+def with_columns_scaled(matrix: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    return matrix * factors.astype(FP32).reshape(len(matrix), 1, -1, 1)

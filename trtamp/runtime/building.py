@@ -13,6 +13,7 @@ from pathlib import Path
 from trtamp.documents import Record
 from trtamp.errors import BuildError, InputError, MachineError, one_line
 from trtamp.files import Scratch, writing
+from trtamp.graph.cutting import beginning, ends_of_beginnings
 from trtamp.graph.exporter import save_model
 from trtamp.graph.model import Model, Node
 from trtamp.numerics import FLOAT_NAMES, QUANTIZED_NAMES
@@ -24,7 +25,6 @@ from trtamp.runtime.targets import MODULES, TITLES, Target, gpu_names
 
 _NO_DRIVER = re.compile(r"CUDA driver version is insufficient|cudaError 35|Unable to determine GPU")
 _NOT_IN_RTX = {"NonMaxSuppression", "NonZero", "RoiAlign"}
-_QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
 
 
 class EngineInfo(Record):
@@ -121,24 +121,11 @@ def _explained(model: Model, seen: Transcript, job: BuildJob, advance: Advance) 
 
 def _first_failing(model: Model, job: BuildJob, advance: Advance) -> Node | None:
     """The builder's errors name fused regions, or nothing. So build ever shorter beginnings of the graph."""
-    scratch, nodes = Scratch(), model.graph.nodes
-    # A beginning must not end inside a Q/DQ pair.
-    ends = [index for index, node in enumerate(nodes) if node.op not in _QUANTIZERS]
+    scratch, nodes, ends = Scratch(), model.graph.nodes, ends_of_beginnings(model)
     job = replace(job, target=replace(job.target, capabilities=job.target.capabilities[:1]))
 
     def fails(end: int) -> bool:
-        part = model.copy()
-        kept = part.graph.nodes[: end + 1]
-        inside, exported = set(kept), part.exported()
-        part.graph.outputs = [
-            each
-            for node in kept
-            for each in node.outputs
-            if each.dtype is not None and node.op not in _QUANTIZERS
-            if node is kept[-1] or each.name in exported or not inside.issuperset(each.outputs)
-        ]
-        part.graph.cleanup()
-        save_model(part, scratch.path / "part.onnx")
+        save_model(beginning(model, end), scratch.path / "part.onnx")
         return not _attempt(scratch.path / "part.onnx", scratch.path / "part.engine", job, advance).last("built")
 
     first = bisect_left(ends, True, key=fails)

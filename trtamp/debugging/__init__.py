@@ -1,0 +1,1 @@
+"""Finds the layers to blame for a candidate's error, says why, and finds what cures it."""

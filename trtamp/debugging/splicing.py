@@ -1,0 +1,43 @@
+"""Puts some layers of one model into the other."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import onnx_graphsurgeon as gs
+
+from trtamp.graph.cutting import sort_nodes, upstream
+from trtamp.graph.model import Builder, Model, walk, redirect
+
+
+def splice(host: Model, donor: Model, twins: Mapping[str, str], chosen: Collection[str]) -> Model:
+    """`twins` has the donor's name for each of the host's paired tensors. The `chosen` ones get the donor's layers.
+
+    Values pass from one such layer to the next in the donor's types, and are cast wherever the two models meet.
+    """
+    model, spare = host.copy(), donor.copy()
+    ours, theirs, builder = model.tensors(), spare.tensors(), Builder(model)
+    kept = {twin: name for name, twin in twins.items() if name not in chosen}
+    nodes, frontier = upstream([theirs[twins[name]] for name in chosen], kept)
+    borrowed = {each.name: ours[kept.get(each.name, each.name)] for each in frontier}
+    edges = [(each, borrowed[each.name]) for each in frontier]
+    everything = list(walk(gs.Graph(nodes)))
+    for tensor in (each for each in theirs.values() if each.name):
+        tensor.name = builder.tensor_names.fresh(tensor.name)
+    for node in everything:
+        node.name = builder.node_names.fresh(node.name)
+    for wanted, given in edges:
+        if given.dtype != wanted.dtype:
+            given = builder.cast(given, builder.variable(f"{given.name}/lent", wanted.dtype))
+        redirect(wanted, given)
+    for name in chosen:
+        maker = ours[name].inputs[0]
+        slot = next(slot for slot, each in enumerate(maker.outputs) if each is ours[name])
+        maker.outputs[slot] = builder.variable(f"{name}/replaced", ours[name].dtype)
+        builder.cast(theirs[twins[name]], ours[name])
+    model.graph.nodes += [*nodes, *builder.take()]
+    domains = {entry.domain for entry in model.header.opset_import}
+    model.header.opset_import.extend(entry for entry in donor.header.opset_import if entry.domain not in domains)
+    sort_nodes(model)
+    model.graph.cleanup()
+    return model

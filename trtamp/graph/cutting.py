@@ -1,0 +1,89 @@
+"""Takes parts out of a model's main graph."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Container, Iterable, Sequence
+
+import onnx_graphsurgeon as gs
+
+from trtamp.graph.model import Builder, Model, Node, Variable, producer, redirect, walk
+
+_QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
+
+
+def reads(node: Node) -> list[gs.Tensor]:
+    """Its inputs, and what its bodies take from the graph around them."""
+    found = list(node.inputs)
+    for body in node.bodies:
+        inner = list(walk(body))
+        local = {each.name for other in inner for each in other.outputs}
+        local |= {each.name for graph in (body, *(b for other in inner for b in other.bodies)) for each in graph.inputs}
+        found += [each for other in inner for each in other.inputs if each.name not in local]
+    return [each for each in found if each.name]
+
+
+def upstream(tensors: Iterable[gs.Tensor], stops: Container[str]) -> tuple[list[Node], list[Variable]]:
+    """The nodes that make `tensors` out of `stops` and the model's inputs, in order, and which of those they read."""
+    nodes: dict[Node, bool] = {}
+    frontier: dict[str, Variable] = {}
+    pending = [(maker, False) for maker in map(producer, tensors) if maker]
+    while pending:
+        node, ready = pending.pop()
+        if ready:
+            nodes[node] = nodes.pop(node)  # it moves behind all that it needs
+        elif node not in nodes:
+            nodes[node] = True
+            pending.append((node, True))
+            for each in (each for each in reads(node) if isinstance(each, gs.Variable)):
+                if each.name in stops or not (maker := producer(each)):
+                    frontier[each.name] = each
+                else:
+                    pending.append((maker, False))
+    return list(nodes), list(frontier.values())
+
+
+def excerpt(source: Model, outputs: Sequence[str], stops: Container[str] = ()) -> tuple[Model, dict[str, str]]:
+    """The part that computes `outputs`, and the tensor that each of its inputs stands for.
+
+    Each of `stops` that it needs becomes an input, even if it is also an output.
+    """
+    model = source.copy()
+    tensors, builder = model.tensors(), Builder(model)
+    ends = [tensors[name] for name in outputs]
+    inputs, origins = [], {}
+    for tensor in upstream(ends, stops)[1]:
+        given = builder.variable(f"{tensor.name}/given", tensor.dtype, tensor.shape) if tensor.inputs else tensor
+        redirect(tensor, given)
+        inputs.append(given)
+        origins[given.name] = tensor.name
+    model.graph.inputs, model.graph.outputs = inputs, ends
+    model.graph.cleanup()
+    return model, origins
+
+
+def sort_nodes(model: Model) -> None:
+    """Put the main graph back in topological order."""
+    needs = {node: filter(None, map(producer, reads(node))) for node in model.graph.nodes}
+    model.graph.nodes = list(graphlib.TopologicalSorter(needs).static_order())
+
+
+def ends_of_beginnings(model: Model) -> list[int]:
+    """The positions of the nodes at which a beginning of the graph may end: never inside a Q/DQ pair."""
+    return [index for index, node in enumerate(model.graph.nodes) if node.op not in _QUANTIZERS]
+
+
+def beginning(source: Model, end: int) -> Model:
+    """The nodes up to that position. What the rest would read of them leaves as outputs."""
+    part = source.copy()
+    kept = part.graph.nodes[: end + 1]
+    inside, exported = set(kept), part.exported()
+    part.graph.outputs = [
+        each
+        for node in kept
+        for each in node.outputs
+        if each.dtype is not None and node.op not in _QUANTIZERS
+        if node is kept[-1] or each.name in exported or not inside.issuperset(each.outputs)
+    ]
+    part.graph.cleanup()
+    return part

@@ -1,0 +1,174 @@
+"""`trtamp.debug`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from trtamp.comparison.tolerance import ToleranceSpec
+from trtamp.comparison.verifier import Verification, Verifier
+from trtamp.data.decoding import Decoding
+from trtamp.data.samples import Data, Samples
+from trtamp.debugging.bisecting import first_departure
+from trtamp.debugging.curing import Cure, Curer
+from trtamp.debugging.diagnosis import (
+    MOST_MEASURED,
+    Diagnosis,
+    EngineFault,
+    describe,
+    fit_for_fp16,
+    measure_effects,
+    rank,
+    tabulate,
+)
+from trtamp.debugging.pairing import Pairing, pair_tensors
+from trtamp.debugging.rebalancing import rebalanced
+from trtamp.debugging.reproducing import check_reproduction_folder, write_reproduction
+from trtamp.debugging.tracing import Tracer
+from trtamp.debugging.weights import mend_axes
+from trtamp.errors import InputError
+from trtamp.files import PathLike, Scratch
+from trtamp.graph.census import has_quantizers
+from trtamp.graph.loading import ModelSource
+from trtamp.graph.model import Model
+from trtamp.passes.batch_norm import fold_batch_norms
+from trtamp.passes.constants import fold_constants
+from trtamp.passes.integers import rewrite_integer_operators
+from trtamp.passes.opset import convert_opset
+from trtamp.passes.quantizers import standardise_quantizers
+from trtamp.pipeline.comparing import blame
+from trtamp.pipeline.contest import CandidateSource, Contest, stage_contest
+from trtamp.pipeline.executing import engine_results, follows
+from trtamp.pipeline.preparing import input_files, prepare
+from trtamp.progress import Progress
+
+_WORST_TRACED, _USUAL_TRACED = 2, 2
+_STEERING_SAMPLES = 24
+
+
+def debug(
+    source: ModelSource,
+    candidate: CandidateSource,
+    data: Data,
+    *,
+    samples: int | None = None,
+    preprocess: str | None = None,
+    tokenizer: PathLike | None = None,
+    labels: Any = None,
+    tolerance: ToleranceSpec = None,
+    cure: bool = True,
+    reproduce: PathLike | None = None,
+    engine: bool = True,
+    ort_libraries: Sequence[PathLike] = (),
+    plugin_libraries: Sequence[PathLike] = (),
+    progress: bool | Progress = False,
+) -> Diagnosis:
+    """Find the layers to blame for a candidate's error, their causes, and pins that are verified to cure it.
+
+    `candidate` is an ONNX model from any tool, an output folder or a `Result`. `reproduce` is a folder for the worst
+    layer of both models and its inputs.
+    """
+    decoding, stages = Decoding(preprocess, tokenizer), Progress.of(progress)
+    if reproduce is not None:
+        check_reproduction_folder(reproduce, input_files(source, candidate, data, labels))
+    contest = stage_contest(
+        source, candidate, data, samples, decoding, labels, tolerance, ort_libraries, plugin_libraries, stages
+    )
+    typed = contest.candidate.model
+    if typed is None or typed is contest.source:
+        raise InputError("debug looks inside both graphs. Give the FP32 ONNX file, and an ONNX file or output folder.")
+    wrong_axes = mend_axes(typed)
+    verdict = contest.verifier.judge(typed)
+    traced = _with_worst(contest.samples, verdict, _WORST_TRACED, _USUAL_TRACED)
+    with stages.stage("pair"):
+        tracer = Tracer(_paired(contest.source, typed), [batch.feed for batch in replace(traced, joins=False)])
+        tracer.drop_strangers()
+    pairing = tracer.pairing
+    if not pairing.twins:
+        raise InputError("The two models share no tensor, not even an output. Give a candidate made from this source.")
+    with stages.stage("trace", len(pairing.twins), "tensor") as advance:
+        traces = tracer.trace(advance)
+    rows = tabulate(pairing, traces)
+    misplaced = {
+        name: wrong_axes[each.name]
+        for name in (pairing.twins if wrong_axes else ())
+        for node in pairing.candidate_nodes(name)
+        for each in node.outputs
+        if each.name in wrong_axes
+    }
+    few = Verifier(contest.source, traced, "given", contest.tolerance.measuring_only(), None, Progress())
+    with stages.stage("weigh", MOST_MEASURED, "layer") as advance:
+        effects = measure_effects(pairing, traces, few, advance)
+    ranked = rank(traces, effects, misplaced, verdict)
+    with stages.stage("explain"):
+        suspects = describe(tracer, traces, rows, ranked, effects, misplaced)
+    if reproduce is not None and suspects:
+        write_reproduction(tracer, suspects[0].tensor, reproduce)
+    del tracer
+    found = _cured(contest, pairing, fit_for_fp16(pairing, rows), ranked, verdict) if cure and verdict.failures else None
+    on_gpu, fault = _on_gpu(contest, typed, verdict, engine)
+    wrong = (row for name, row in rows.items() if traces[name].total.noise == float("inf"))
+    return Diagnosis(
+        verification=verdict,
+        traced_samples=tuple(map(traced.name, traced.positions)),
+        first_non_finite=next(wrong, None),
+        suspects=tuple(suspects),
+        cure=found,
+        engine=on_gpu,
+        engine_fault=fault,
+        layers=tuple(rows.values()),
+        notes=tuple(contest.notes),
+    )
+
+
+def _with_worst(samples: Samples, verdict: Verification, worst: int, usual: int) -> Samples:
+    return samples.at([*(each.position for each in verdict.worst_samples[:worst]), *samples.spread(usual).positions])
+
+
+def _paired(source: Model, typed: Model) -> Pairing:
+    """Both in one opset, so that layers can pass between them, and with the rewrites that the candidate has had."""
+    reference, candidate = source.copy(), typed.copy()
+    if has_quantizers(candidate):
+        standardise_quantizers(candidate)
+        rewrite_integer_operators(candidate)
+    fold_constants(reference)
+    fold_batch_norms(reference, {node.name for node in candidate.nodes()})
+    opset = max(reference.opset, candidate.opset)
+    reference, candidate = convert_opset(reference, opset), convert_opset(candidate, opset)
+    return pair_tensors(rebalanced(reference, candidate), candidate)
+
+
+def _cured(contest: Contest, pairing: Pairing, halved: set[str], ranked: list[str], verdict: Verification) -> Cure | None:
+    if not ranked:
+        return None
+    prepared, _ = prepare(contest.source, ["fp16"])
+    pinnable = {name for node in prepared.nodes() for name in (node.name, *node.sources)}
+    quick = contest.verifier
+    if contest.samples.count > 2 * _STEERING_SAMPLES and not contest.tolerance.check:
+        # The worst samples would bias a measure of the average, and only they may show an overflow.
+        some = _with_worst(contest.samples, verdict, _WORST_TRACED * verdict.is_broken, _STEERING_SAMPLES)
+        quick = contest.verifier.on(some, "cure")
+    return Curer(pairing, halved, pinnable).find(ranked, quick, contest.verifier)
+
+
+def _on_gpu(
+    contest: Contest, typed: Model, simulated: Verification, wanted: bool
+) -> tuple[Verification | None, EngineFault | None]:
+    with contest.engine(wanted) as engine:
+        if engine is None:
+            return None, None
+        verdict = contest.verifier.judge_outputs(engine_results(engine, contest.source, contest.samples), "engine")
+    if blame(simulated, verdict) != "TensorRT":
+        return verdict, None
+    samples = _with_worst(contest.samples, verdict, _WORST_TRACED, _USUAL_TRACED)
+
+    def departure(part: Model) -> Verification | None:
+        """Against the graph's own values with no rounding of floats, which both should be equally near."""
+        scratch = Scratch()
+        verifier = Verifier(part, samples, "generated", contest.tolerance.measuring_only(), None, Progress())
+        with contest.built(part, scratch) as engine:
+            actual = verifier.judge_outputs(engine_results(engine, contest.source, samples), "engine")
+        return None if follows(actual, verifier.judge(part)) or follows(actual, simulated) else actual
+
+    return verdict, first_departure(typed, departure)

@@ -1,0 +1,114 @@
+"""Runs a built engine on the user's samples, and judges it beside the simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trtamp.comparison.verifier import Outputs, Verification, Verifier
+from trtamp.data.layout import Feed, batched_inputs
+from trtamp.data.profiles import resized
+from trtamp.data.samples import Batch, Samples, read_samples
+from trtamp.graph.model import Model
+from trtamp.graph.session import RunError
+from trtamp.numerics import FP32, amp_cast
+from trtamp.plan import Profile, shape_text
+from trtamp.progress import Progress
+from trtamp.reporting.manifest import ShapeCheck
+
+if TYPE_CHECKING:
+    from trtamp.serving.engine import Engine
+
+_OTHER_KERNELS = 4.0
+"""Sound kernels round at other places than the simulator, and leave up to this many times its error."""
+_ANY_KERNELS = 1e-5
+
+
+def open_built(path: Path, plugins: Sequence[str]) -> Engine:
+    """An engine that this run has just built, so that code in it can be trusted."""
+    from trtamp.serving.engine import Engine
+
+    return Engine(path, contexts=1, plugin_libraries=plugins, warm_up=False, kernel_cache=False, allow_host_code=True)
+
+
+def engine_results(engine: Engine, source: Model, samples: Samples) -> Iterator[tuple[Batch, Outputs]]:
+    batched = batched_inputs(source.inputs) & engine.inputs.keys()
+    for batch in samples:
+        yield batch, call_in_parts(engine, batch.feed, batched if samples.joins else set())
+
+
+def call_in_parts(engine: Engine, feed: Feed, batched: set[str]) -> Outputs:
+    """A batch is split, or filled with repeats, to a size that the engine takes. Narrow floats come back as FP32."""
+    from trtamp.serving.batching import batch_range, with_batch
+
+    feed = {name: feed[name].astype(spec.dtype, copy=False) for name, spec in engine.inputs.items()}
+    rows = {len(feed[name]) for name in batched}
+    count = rows.pop() if len(rows) == 1 else 0
+    fixed = [size for name in batched if isinstance(size := (engine.inputs[name].shape or [None])[0], int)]
+    sizes = fixed or [min(max(count, each[0]), each[-1]) for p in engine.profiles if (each := batch_range(p, batched))]
+    size = min(sizes, key=lambda each: abs(each - count), default=count) if count else count
+    if size == count:
+        return {name: amp_cast(array, FP32) for name, array in engine.infer(feed).items()}
+    parts = [
+        engine.infer(with_batch(feed | {name: feed[name][start : start + size] for name in batched}, batched, size))
+        for start in range(0, count, size)
+    ]
+    return {
+        name: amp_cast(np.concatenate([each[name] for each in parts])[:count] if first.shape[:1] == (size,) else first, FP32)
+        for name, first in parts[0].items()
+    }
+
+
+def follows(engine: Verification, simulated: Verification) -> bool:
+    """Whether the engine's error is of the size that its types explain."""
+    return engine.noise <= _OTHER_KERNELS * simulated.noise + _ANY_KERNELS
+
+
+def check_shapes(
+    engine: Engine, source: Model, typed: Model, held_out: Verifier, profiles: Sequence[Profile], progress: Progress
+) -> list[ShapeCheck]:
+    """At each profile's smallest, usual and largest shapes.
+
+    Samples that are cut or repeated to fit may be unlike any that were calibrated on, so the simulator sets the bar.
+    """
+    checks, seen = [], set()
+    for profile, end in ((profile, end) for profile in profiles for end in ("min", "opt", "max")):
+        shapes = {name: getattr(span, end) for name, span in profile.items()}
+        if not shapes or (key := tuple(shapes.items())) in seen:
+            continue
+        seen.add(key)
+        feed = shaped_feed(held_out.samples, source, shapes)
+        whole = read_samples({name: array[None] for name, array in feed.items()}, source.inputs)
+        try:
+            verifier = Verifier(source, whole, "generated", held_out.tolerance.measuring_only(), None, progress)
+        except RunError:  # the model itself does not take these shapes together
+            continue
+        actual = verifier.judge_outputs(((batch, call_in_parts(engine, batch.feed, set())) for batch in whole), "engine")
+        simulated = verifier.judge(typed)
+        text = " ".join(f"{name}:{shape_text(shape)}" for name, shape in shapes.items())
+        checks.append(
+            ShapeCheck(shapes=text, engine_db=actual.db, simulated_db=simulated.db, passed=follows(actual, simulated))
+        )
+    return checks
+
+
+def shaped_feed(samples: Samples, source: Model, shapes: Mapping[str, Sequence[int]]) -> Feed:
+    """Different samples in each row, since an engine may mix its rows up."""
+    batched = batched_inputs(source.inputs) & shapes.keys()
+    inner = {(name, axis): size for name, shape in shapes.items() for axis, size in enumerate(shape)}
+    rows = {(name, 0): inner.pop((name, 0)) for name in batched}
+    feeds = [resized(batch.feed, inner) for batch in samples.spread(max(rows.values(), default=1))]
+    return resized(feeds[0] | {name: np.concatenate([each[name] for each in feeds]) for name in batched}, rows)
+
+
+def latency_ms(engine: Engine, source: Model, samples: Samples | None) -> float:
+    """The median, at the first profile's usual shapes and without transfers."""
+    from trtamp.serving.timing import time_engine
+
+    usual = {name: span.opt for profile in engine.profiles[:1] for name, span in profile.items()}
+    feed = shaped_feed(samples, source, usual) if samples else engine.example(seed=0)
+    typed = {name: feed[name].astype(spec.dtype, copy=False) for name, spec in engine.inputs.items()}
+    return time_engine(engine, typed, seconds=0.5, transfers=False).p50_ms
