@@ -68,12 +68,19 @@ class Contract:
         whole = tuple(key)
         return Request(arrays, self._profile_for(whole), whole, on_device)
 
+    def usual_shapes(self, profile: int = 0) -> dict[str, Shape]:
+        """A size that no profile gives is 1."""
+        spans = self._ranges[profile]
+        return {
+            name: spans[name].opt if name in spans else tuple(n if isinstance(n, int) else 1 for n in spec.shape or ())
+            for name, spec in self.inputs.items()
+        }
+
     def example(self, profile: int = 0, seed: int | None = None) -> dict[str, np.ndarray]:
         """Inputs of the profile's usual shapes: zeros, or with a seed, noise. 0 and 1 serve as ids and masks alike."""
         random, feed = None if seed is None else np.random.default_rng(seed), {}
-        for name, (dtype, declared) in self.inputs.items():
-            span = self._ranges[profile].get(name)
-            shape = span.opt if span else [size if isinstance(size, int) else 1 for size in declared or ()]
+        for name, shape in self.usual_shapes(profile).items():
+            dtype = self.inputs[name].dtype
             if name in self._values[profile]:
                 feed[name] = np.array(self._values[profile][name][1], dtype).reshape(shape)
             elif random is None:
