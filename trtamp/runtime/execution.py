@@ -114,11 +114,11 @@ class LoadedEngine:
 
 
 class _Context:
-    def __init__(self, engine: LoadedEngine, context: Any) -> None:
-        self.inputs: Sequence[Port] = engine.inputs
-        self.outputs: Sequence[Port] = engine.outputs
-        self._library, self._context, self._profile = engine.library, context, 0
-        self._dynamic = {port.name for port in engine.inputs if -1 in engine.shapes[port.name]}
+    def __init__(self, loaded: LoadedEngine, context: Any) -> None:
+        self.inputs: Sequence[Port] = loaded.inputs
+        self.outputs: Sequence[Port] = loaded.outputs
+        self._library, self._context, self._profile = loaded.library, context, 0
+        self._dynamic = {port.name for port in loaded.inputs if -1 in loaded.shapes[port.name]}
         self._allocators: dict[str, Any] = {}
         self._grown: dict[str, Shape] = {}
 

@@ -15,7 +15,7 @@ from pydantic import ConfigDict, Field
 
 from trtamp.documents import Document, Record
 from trtamp.errors import InputError, MachineError
-from trtamp.files import PathLike, digest_of, reading
+from trtamp.files import PathLike, digest_of, read_text, reading
 from trtamp.plan import Profile
 from trtamp.runtime.targets import MODULES, TITLES
 from trtamp.serving.contract import TensorSpec
@@ -114,10 +114,12 @@ class Bundle:
         with reading(path, "engine"):
             path.stat()
         folder = path if path.is_dir() else path.parent
-        # A file that is named inside its output folder gets the folder's checks.
         if not (folder / MANIFEST).exists() or (folder != path and path.name not in (MODEL, ENGINE)):
             return cls(path, folder, None)
-        return cls(path, folder, Contents.load(folder / MANIFEST))
+        # A file that is named inside its output folder gets the folder's checks. Other tools write manifests too.
+        text = read_text(folder / MANIFEST, "manifest")
+        ours = folder == path or "trtamp.manifest" in text
+        return cls(path, folder, Contents.loads(text, folder / MANIFEST) if ours else None)
 
     @property
     def built(self) -> Built | None:

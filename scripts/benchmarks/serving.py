@@ -1,0 +1,138 @@
+"""Times Engine beside Polygraphy's runners and plain ONNX Runtime, and on a GPU, engines beside each other.
+
+The GPU part prints each target and whether it is met. Its models are those that scripts/benchmark leaves in --work.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx.parser
+
+import trtamp
+from trtamp.serving.timing import time_engine
+
+ROOT = Path(__file__).resolve().parent.parent.parent
+TINY = '<ir_version: 10, opset_import: ["" : 17]> tiny (float[N,32] x) => (float[N,32] y) { y = Relu(x) }'
+BATCH = 8
+OVERHEAD_TARGET, INT8_TARGET = 0.5, 1.6
+
+
+def microseconds(contenders, calls, turns=7):
+    """For one call of each, the median of several rounds that take turns."""
+    rounds = {name: [] for name in contenders}
+    for _ in range(turns):
+        for name, call in contenders.items():
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            rounds[name].append((time.perf_counter() - start) / calls * 1e6)
+    return {name: statistics.median(each) for name, each in rounds.items()}
+
+
+def show(title, figures, unit):
+    print(f"{title}: " + "; ".join(f"{name} {value:,.2f} {unit}" for name, value in figures.items()), flush=True)
+
+
+def verdict(target, met):
+    print(f"  {'Met' if met else 'MISSED'}: {target}", flush=True)
+    return met
+
+
+def simulator_overhead(scratch):
+    import onnxruntime as ort
+    from polygraphy.backend.onnxrt import OnnxrtRunner
+
+    trtamp.compile(onnx.parser.parse_model(TINY), output=scratch / "tiny", precision="fp32", engine=False)
+    session = ort.InferenceSession(scratch / "tiny/model.onnx")
+    with trtamp.Engine(scratch / "tiny", simulate=True) as engine, OnnxrtRunner(session) as runner:
+        feed = engine.example()
+        calls = {"Engine": engine.infer, "OnnxrtRunner": runner.infer, "ONNX Runtime": partial(session.run, None)}
+        show("One Relu, simulated", microseconds({name: partial(f, feed) for name, f in calls.items()}, 5000), "us")
+
+
+def simulated_pass(folder, data):
+    """From files to saved outputs. The plain loop is faster where it skips rounding, and then gives other answers."""
+    import onnxruntime as ort
+
+    def plain():
+        ort.set_default_logger_severity(3)
+        session, arrays = ort.InferenceSession(folder / "model.onnx"), dict(np.load(data))
+        starts = range(0, len(next(iter(arrays.values()))), BATCH)
+        found = [session.run(None, {key: each[at : at + BATCH] for key, each in arrays.items()})[0] for at in starts]
+        with tempfile.TemporaryFile() as file:
+            np.savez(file, np.concatenate(found))
+
+    contenders = {"run": partial(trtamp.run, folder, data=data, simulate=True), "ONNX Runtime loop": plain}
+    seconds = {name: took / 1e6 for name, took in microseconds(contenders, calls=1, turns=3).items()}
+    show(f"{folder.name} on {data.name}", seconds, "s")
+
+
+def gpu_overhead(scratch):
+    """The kernel is one Relu on 1 KiB, so a call's time is the host's work and CUDA's latency."""
+    result = trtamp.compile(onnx.parser.parse_model(TINY), output=scratch / "tiny", precision="fp32")
+    if result.manifest.engine.backend == "rtx":
+        os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
+    from polygraphy.backend.trt import EngineFromBytes, TrtRunner
+
+    with trtamp.Engine(scratch / "tiny") as engine, TrtRunner(EngineFromBytes(result.engine)) as runner:
+        feed = engine.example()
+        took = microseconds({"Engine": partial(engine.infer, feed), "TrtRunner": partial(runner.infer, feed)}, 2000)
+    show(f"One Relu, {engine.runs_on}", took, "us")
+    return verdict("at most half of TrtRunner's time", took["Engine"] <= OVERHEAD_TARGET * took["TrtRunner"])
+
+
+def engine_speeds(stem, scratch):
+    """Each ONNX file is built in the same way, for one batch size, and timed without transfers."""
+    feed = {key: each[:BATCH] for key, each in np.load(f"{stem}.evaluation.npz").items()}
+    files = {f"trtamp {each}": Path(f"{stem}.{each}/model.onnx") for each in ("fp16", "int8", "fp8")}
+    files |= {f"ModelOpt {each}": Path(f"{stem}.modelopt-{each}.onnx") for each in ("fp16", "int8", "fp8")}
+    took = {}
+    for name, path in ((name, path) for name, path in files.items() if path.exists()):
+        trtamp.build(path, scratch / "engine", shapes={key: each.shape for key, each in feed.items()})
+        with trtamp.Engine(scratch / "engine", contexts=1) as engine:
+            took[name] = time_engine(engine, feed, seconds=3, transfers=False).p50_ms
+    show(f"{stem.name}, batch {BATCH}", took, "ms")
+    met = [
+        verdict(f"{ours} no slower than {theirs}", took[ours] <= took[theirs])
+        for ours, theirs in ((name, name.replace("trtamp", "ModelOpt")) for name in took if "trtamp" in name)
+        if theirs in took
+    ]
+    if stem.name == "resnet50" and {"trtamp fp16", "trtamp int8"} <= took.keys():
+        met.append(verdict("INT8 at least 1.6x FP16", took["trtamp fp16"] >= INT8_TARGET * took["trtamp int8"]))
+    return all(met)
+
+
+def on_gpu(work, scratch):
+    try:
+        met = [gpu_overhead(scratch)]
+    except trtamp.MachineError as error:
+        print(f"Skipped the engine benchmarks: {error}")
+        return True
+    stems = [work / each.name.removesuffix(".evaluation.npz") for each in sorted(work.glob("*.evaluation.npz"))]
+    if work / "resnet50" not in stems:
+        print(f"Skipped ResNet-50{'' if stems else ' and ModelOpt'}: run scripts/benchmark first, to fill {work}.")
+    return all([*met, *(engine_speeds(stem, scratch) for stem in stems)])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", action="store_true", help="time engines, not the simulator")
+    parser.add_argument("--work", type=Path, default=ROOT / "build/benchmark")
+    parser.add_argument("--run", nargs=2, type=Path, action="append", default=[], metavar=("DIR", "DATA.npz"))
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if given.gpu:
+            raise SystemExit(not on_gpu(given.work, Path(scratch)))
+        simulator_overhead(Path(scratch))
+    for folder, data in given.run:
+        simulated_pass(folder, data)
+
+
+if __name__ == "__main__":
+    main()
