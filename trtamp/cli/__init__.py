@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         made = error.result.manifest.as_json() if error.result is not None else {}
         return _failed(" ".join([str(error), *getattr(error, "__notes__", ())]), error.exit_status, as_json, made)
     _print(json.dumps(facts, indent=2) if as_json else text)
-    return 0
+    return facts.get("exit_status", 0)
 
 
 def _failed(message: str, status: int, as_json: bool, facts: dict[str, object] | None = None) -> int:

@@ -37,5 +37,5 @@ def verdict_rows(verdict: Verification) -> list[tuple[str, str]]:
 def decibel_text(level: float | None) -> str:
     from trtamp.comparison.measures import EXACT_DB
 
-    words = {None: "", EXACT_DB: "exact", -EXACT_DB: "broken"}
-    return words[level] if level in words else f"{level:.1f} dB"
+    words = {EXACT_DB: "exact", -EXACT_DB: "broken"}
+    return "" if level is None else words.get(level, f"{level:.1f} dB")

@@ -19,7 +19,7 @@ def compile_options(parser: argparse.ArgumentParser) -> None:
         "--precision",
         metavar="TYPE",
         type=str.lower,
-        help="the narrowest type allowed: fp32, fp16 (default), bf16, int8, fp8 or int4",
+        help="the narrowest type allowed: fp32, fp16 (default), bf16, int8, fp8, int4, or auto for the fastest",
     )
     add("--outputs", metavar="NAME", nargs="+", action="extend", help="cut the graph at these tensors")
     add("--io-type", metavar="TYPE", type=str.lower, help="the type of the float inputs and outputs")
@@ -30,6 +30,7 @@ def compile_options(parser: argparse.ArgumentParser) -> None:
     calibration_options(group)
     add = group.add_argument
     add("--calibration", metavar="FILE", help="a stored calibration, or a TensorRT calibration cache")
+    add("--no-reuse", dest="reuse", action="store_false", help="calibrate anew, even if DIR has the same calibration")
     add("--granularity", metavar="G", help="one weight scale per channel (default) or per tensor")
 
     add = parser.add_argument_group("verification").add_argument
@@ -106,6 +107,10 @@ def engine_options(parser: argparse.ArgumentParser) -> None:
         help="keep Multicast and Requantize nodes, and put their library beside the engine",
     )
     add("--include", metavar="DIR", help=INCLUDE)
+    add("--workspace", metavar="SIZE", help="the most GPU memory that a layer may borrow, as in 4GiB")
+    add("--timing-cache", metavar="FILE", help="TensorRT's kernel timings: read if it exists, and then written")
+    add("--version-compatible", action="store_true", help="let later releases of this TensorRT load the engine")
+    add("--hardware-compatible", action="store_true", help="let every GPU from sm80 on load the engine")
     add("--plugin-library", dest="plugin_libraries", metavar="FILE", action="append", help="a TensorRT plugin library")
 
 

@@ -53,9 +53,7 @@ class Layout:
         if any(name not in candidate or candidate[name].ndim != reference[name].ndim for name in names):
             return False
         rows = candidate[self.boxes].shape[:-1]
-        return all(
-            candidate[name].shape == (*rows, *reference[name].shape[len(rows) :]) for name in names
-        )
+        return all(candidate[name].shape == (*rows, *reference[name].shape[len(rows) :]) for name in names)
 
     def read(self, outputs: Outputs) -> Found:
         boxes, scores = outputs[self.boxes], outputs[self.scores]

@@ -22,7 +22,7 @@ _MOST_ANSWERS_PER_SAMPLE = 512
 class OutputErrors(Record):
     kind: Literal["scores", "dense scores", "values", "integers", "detections"]
     broken: str | None = None
-    """Why the output is wrong under any tolerance: it is missing, or has another shape or values that are not finite."""
+    """Why the output is wrong under any tolerance: it is missing, misshapen or not finite."""
     sqnr_db: float | None = None
     centred_db: float | None = None
     """SQNR with the output's mean taken out of the signal, so that a constant offset earns nothing."""
@@ -61,7 +61,9 @@ class ErrorSums:
         self._channels: dict[tuple[int, int], np.ndarray] = {}
         self._margins: list[Margins] = []
 
-    def add(self, reference: np.ndarray, candidate: np.ndarray | None, samples: int, labels: np.ndarray | None) -> np.ndarray:
+    def add(
+        self, reference: np.ndarray, candidate: np.ndarray | None, samples: int, labels: np.ndarray | None
+    ) -> np.ndarray:
         """Returns each sample's error as a share of its signal."""
         self._floats, self._latest = reference.dtype.kind == "f", np.zeros(samples)
         if candidate is None:
@@ -85,8 +87,8 @@ class ErrorSums:
             wrong = ~finite & (reference != candidate) & ~(np.isnan(reference) & np.isnan(candidate))
             if wrong.any():
                 self._broken = "it holds NaN or an infinity where FP32 does not"
-                rows = samples if wrong.shape[:1] == (samples,) else 1
-                self._latest += np.where(wrong.reshape(rows, -1).any(1), math.inf, 0)
+                count = samples if wrong.shape[:1] == (samples,) else 1
+                self._latest += np.where(wrong.reshape(count, -1).any(1), math.inf, 0)
             filler = np.min(reference, where=finite, initial=0)
             reference, candidate = np.where(finite, reference, filler), np.where(finite, candidate, filler)
         self._add_energies(reference, candidate, samples)

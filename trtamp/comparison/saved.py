@@ -37,5 +37,7 @@ def batch_by_batch(iterations: Sequence[Feed], samples: Samples) -> Iterator[Fee
         try:
             joined = {name: np.concatenate([each[name] for each in rows]) for name in rows[0]} if rows[1:] else rows[0]
         except (KeyError, ValueError) as error:
-            raise InputError("The saved outputs change their names or shapes where the data does not. Check both paths.") from error
+            raise InputError(
+                "The saved outputs change their names or shapes where the data does not. Check both paths."
+            ) from error
         yield {name: amp_cast(each, FP32) for name, each in joined.items()}

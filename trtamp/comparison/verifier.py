@@ -59,6 +59,15 @@ class Verification(Record):
     def noise(self) -> float:
         return sum(each.noise for each in self.outputs.values()) if self.outputs else math.inf
 
+    @property
+    def is_broken(self) -> bool:
+        """Whether it is wrong under any tolerance."""
+        return not self.outputs or any(each.broken for each in self.outputs.values())
+
+    @property
+    def db(self) -> float:
+        return decibels(1.0, math.inf if self.is_broken else self.noise)
+
 
 class Verifier:
     """Runs the source once and keeps its outputs on disk."""
@@ -75,12 +84,14 @@ class Verifier:
         expected: Iterable[Outputs] | None = None,
     ) -> None:
         """`expected` holds outputs for each batch of `samples` that stand in for the source's own."""
-        self.samples, self.tolerance = samples, tolerance
+        self.samples, self.tolerance, self._source = samples, tolerance, source
         self._origin, self._labels, self._progress, self._stage = origin, labels, progress, stage
         self._heads = {each.name for each in source.outputs if _is_head(each)}
         self._layout: Layout | None = None
         self._reference, selected = Spool(), selected_outputs(source)
-        run = self._run(source, "reference", rounding=False) if expected is None else zip(samples, expected, strict=True)
+        run = (
+            self._run(source, "reference", rounding=False) if expected is None else zip(samples, expected, strict=True)
+        )
         for batch, outputs in run:
             for name, array in outputs.items():
                 if origin != "generated" and array.dtype.kind == "f" and np.isnan(array).any():
@@ -90,6 +101,15 @@ class Verifier:
                     )
             self._layout = self._layout or find_layout(outputs, selected)
             self._reference.append(outputs)
+
+    @classmethod
+    def measuring(cls, source: Model, samples: Samples, progress: Progress | None = None, stage: str = "") -> Verifier:
+        """One that only measures errors, and takes whatever the source gives."""
+        return cls(source, samples, "generated", Tolerance("int8", enforced=False), None, progress or Progress(), stage)
+
+    def on(self, samples: Samples, stage: str) -> Verifier:
+        """The same judge for other samples of the same data."""
+        return Verifier(self._source, samples, self._origin, self.tolerance, self._labels, self._progress, stage)
 
     @property
     def bytes_per_sample(self) -> int:
@@ -122,7 +142,9 @@ class Verifier:
                         apart.add(name)
                 if matches:
                     noise += matches.add(expected, actual)
-                worst = heapq.nlargest(_WORST_SAMPLES, {*worst, *zip(noise.tolist(), (-batch.positions).tolist(), strict=True)})
+                worst = heapq.nlargest(
+                    _WORST_SAMPLES, {*worst, *zip(noise.tolist(), (-batch.positions).tolist(), strict=True)}
+                )
                 kept += [(expected, actual)] if tolerance.check else []
         except RunError as error:  # FP32 ran on these inputs, so rounding has moved an index or a shape
             sums, general = {}, [Reading(str(error), math.inf)]

@@ -83,7 +83,10 @@ class _Quantizer:
         if self.threshold > _WASTED_RANGE * self.peak:
             return "underflow", f"{holds}, and values reach only {self.peak:.3g}, so the scale is too coarse: {lost}"
         if times > _OUTLYING:
-            return "an outlier channel", f"channel {channel} is {times:.0f}x the usual one and sets the scale, so {lost}"
+            return (
+                "an outlier channel",
+                f"channel {channel} is {times:.0f}x the usual one and sets the scale, so {lost}",
+            )
         return "input rounding", f"{holds}, which suits it; the layer is sensitive to steps of that size"
 
 
@@ -141,7 +144,9 @@ def _finding(
         return max(quantizers, key=lambda each: each.noise).finding()
     if half and 0 < (least := min([peak, *filter(None, read.values())])) < 16 * FP16_MIN_NORMAL:
         return "underflow", f"its values peak at {least:.3g}, and FP16 loses bits below {FP16_MIN_NORMAL:.2g}"
-    stored = (node.inputs[0] for node in nodes if node.kind == "DequantizeLinear" and _weight(node.outputs[0]) is not None)
+    stored = (
+        node.inputs[0] for node in nodes if node.kind == "DequantizeLinear" and _weight(node.outputs[0]) is not None
+    )
     kind = next((QUANTIZED_NAMES.get(each.dtype, "int8") for each in stored), None)
     if kind and unquantized <= _ROUNDING_EXPLAINS[kind]:
         return "weight rounding", f"its {kind} weights cause most of its error"

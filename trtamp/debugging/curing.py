@@ -50,7 +50,11 @@ class Curer:
                 too_few, count = (too_few, middle) if enough(quick)(frozenset(ranked[:middle])) else (middle, count)
         chosen = frozenset(ranked[:count])
         if count <= 2 * _PRUNING_TRIALS:
-            chosen = pruned([[name] for name in reversed(ranked[: count - 1])], lambda rest: enough(quick)(rest | {ranked[count - 1]}), _PRUNING_TRIALS) | {ranked[count - 1]}
+            chosen = pruned(
+                [[name] for name in reversed(ranked[: count - 1])],
+                lambda rest: enough(quick)(rest | {ranked[count - 1]}),
+                _PRUNING_TRIALS,
+            ) | {ranked[count - 1]}
         while not enough(full)(chosen):
             if len(chosen) == len(ranked):
                 return None
@@ -60,7 +64,8 @@ class Curer:
         return Cure(keep=keep, flags=_flags(keep), verification=tried(full, chosen))
 
     def _types(self, chosen: Collection[str], among: Container[str] | None = None) -> dict[str, str]:
-        pairing, types = self._pairing, {}
+        pairing = self._pairing
+        types: dict[str, str] = {}
         for name in (name for name in pairing.twins if name in chosen):
             for node in pairing.reference_nodes(name):
                 signature = signature_of(node, pairing.reference.opset)

@@ -50,7 +50,7 @@ class Diagnosis(Record):
     """What `debug` found."""
 
     verification: Verification
-    traced_samples: tuple[int, ...]
+    traced_samples: tuple[str, ...]
     first_non_finite: TensorRow | None
     suspects: tuple[Suspect, ...]
     cure: Cure | None
@@ -110,7 +110,9 @@ def rank(
     traces: Mapping[str, Trace], effects: Mapping[str, float], misplaced: Container[str], verdict: Verification
 ) -> list[str]:
     """Every layer that adds any error. An unmeasured one is taken to pass on as much of it as the others do."""
-    ratios = sorted(each / traces[name].own.noise for name, each in effects.items() if traces[name].own.noise < math.inf)
+    ratios = sorted(
+        each / traces[name].own.noise for name, each in effects.items() if traces[name].own.noise < math.inf
+    )
     usual, floor = ratios[len(ratios) // 4] if ratios else 1.0, _DOMINANT * min(verdict.noise, 1.0)
 
     def key(name: str) -> tuple[int, float]:

@@ -98,7 +98,7 @@ def _in_order(ours: dict[str, gs.Variable], theirs: dict[str, gs.Variable]) -> d
     added = ("Cast", "QuantizeLinear", "DequantizeLinear")
     sides = [[each for each in side.values() if each.inputs[0].op not in added] for side in (ours, theirs)]
     keys = [[(each.inputs[0].op, _last_sizes(each)) for each in side] for side in sides]
-    blocks = SequenceMatcher(None, *keys, autojunk=False).get_matching_blocks()
+    blocks = SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_matching_blocks()
     return {sides[0][a + step].name: sides[1][b + step] for a, b, size in blocks for step in range(size)}
 
 

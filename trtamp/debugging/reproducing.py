@@ -40,7 +40,9 @@ def write_reproduction(tracer: Tracer, name: str, folder: PathLike) -> None:
     found = feed | tap(feed)
     arrays = {f"input{index}": found[each] for index, each in enumerate(needed)}
     for model, origins in ((ours, our_origins), (theirs, their_origins)):
-        _give_interface(model, {given: f"input{needed.index(each)}" for given, each in origins.items()}, arrays, found[name])
+        _give_interface(
+            model, {given: f"input{needed.index(each)}" for given, each in origins.items()}, arrays, found[name]
+        )
     with replacing(folder) as draft:
         draft.mkdir()
         save_model(ours, draft / SOURCE)
@@ -50,13 +52,19 @@ def write_reproduction(tracer: Tracer, name: str, folder: PathLike) -> None:
 
 def _give_interface(model: Model, names: dict[str, str], arrays: dict[str, np.ndarray], result: np.ndarray) -> None:
     for tensor in model.tensors().values():
-        tensor.name = f"{tensor.name}/inner" if tensor.name in (*arrays, "output") and tensor.name not in names else tensor.name
+        tensor.name = (
+            f"{tensor.name}/inner" if tensor.name in (*arrays, "output") and tensor.name not in names else tensor.name
+        )
     builder = Builder(model)
     inputs = {name: builder.variable(name, each.dtype, list(each.shape)) for name, each in arrays.items()}
     for old in model.inputs:
         new = inputs[names[old.name]]
-        redirect(old, new if new.dtype == old.dtype else builder.cast(new, builder.variable(f"{new.name}/cast", old.dtype)))
+        redirect(
+            old, new if new.dtype == old.dtype else builder.cast(new, builder.variable(f"{new.name}/cast", old.dtype))
+        )
     before = builder.take()
-    output = builder.cast(model.outputs[0], builder.variable("output", amp_cast(result, FP32).dtype, list(result.shape)))
+    output = builder.cast(
+        model.outputs[0], builder.variable("output", amp_cast(result, FP32).dtype, list(result.shape))
+    )
     model.graph.nodes = [*before, *model.graph.nodes, *builder.take()]
     model.graph.inputs, model.graph.outputs = list(inputs.values()), [output]

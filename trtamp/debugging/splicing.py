@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import onnx_graphsurgeon as gs
 
 from trtamp.graph.cutting import sort_nodes, upstream
-from trtamp.graph.model import Builder, Model, walk, redirect
+from trtamp.graph.model import Builder, Model, redirect, walk
 
 
 def splice(host: Model, donor: Model, twins: Mapping[str, str], chosen: Collection[str]) -> Model:
@@ -19,8 +19,7 @@ def splice(host: Model, donor: Model, twins: Mapping[str, str], chosen: Collecti
     ours, theirs, builder = model.tensors(), spare.tensors(), Builder(model)
     kept = {twin: name for name, twin in twins.items() if name not in chosen}
     nodes, frontier = upstream([theirs[twins[name]] for name in chosen], kept)
-    borrowed = {each.name: ours[kept.get(each.name, each.name)] for each in frontier}
-    edges = [(each, borrowed[each.name]) for each in frontier]
+    edges = [(each, ours[kept.get(each.name) or each.name]) for each in frontier]
     everything = list(walk(gs.Graph(nodes)))
     for tensor in (each for each in theirs.values() if each.name):
         tensor.name = builder.tensor_names.fresh(tensor.name)

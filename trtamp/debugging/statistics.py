@@ -62,7 +62,7 @@ class Census:
     def add(self, array: np.ndarray) -> None:
         values = array.ravel()
         self.size = max(self.size, values.size)
-        self._zeros += values.size - np.count_nonzero(values)
+        self._zeros += values.size - int(np.count_nonzero(values))
         low, high = (values.min(), values.max()) if values.size else (math.inf, -math.inf)
         if values.size and not (math.isfinite(low) and math.isfinite(high)):
             self._nans += int(np.isnan(values).sum())

@@ -100,7 +100,7 @@ class Tracer:
         return self._trace(list(self.pairing.twins), self.feeds, total=True, own=True, contents=True, advance=advance)
 
     def totals(self, names: list[str]) -> dict[str, float]:
-        """The SQNR of these tensors, and nothing else."""
+        """The SQNR of a few tensors, all in one run."""
         traces = self._trace(names, self.feeds, total=True, own=False, contents=False)
         return {name: each.total.db for name, each in traces.items()}
 
@@ -129,13 +129,15 @@ class Tracer:
         advance: Advance = lambda count: None,
     ) -> dict[str, Trace]:
         traces, twins = {name: Trace() for name in names}, self.pairing.twins
-        for window in self._windows(names):
+        for window in self._windows(names) if own else [names]:
             free = Tap(self.rounded, [twins[name] for name in window] if total else ())
             reference = None if own else Tap(self.exact, window)
             runs = ((reference(feed), {}, {}) for feed in feeds) if reference else self.forced(window)
             for feed, (exact, given, alone) in zip(feeds, runs, strict=False):
                 rounded = free(self._for_candidate(feed))
-                work = [(traces[name], exact[name], rounded.get(twins[name]), alone.get(twins[name])) for name in window]
+                work = [
+                    (traces[name], exact[name], rounded.get(twins[name]), alone.get(twins[name])) for name in window
+                ]
                 for _ in in_parallel(lambda each: _add(*each, contents), work):
                     pass
                 del work, exact, given, alone, rounded  # before the next run makes as much again

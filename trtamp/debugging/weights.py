@@ -30,7 +30,9 @@ def stored_values(tensor: gs.Tensor | None) -> np.ndarray | None:
         return None
     if node.kind == "DequantizeLinear":
         return (values - zero) * scale
-    return numerics.quantize(values + zero * scale, scale, _FORMATS[result]).astype(FP32) if result in _FORMATS else None
+    return (
+        numerics.quantize(values + zero * scale, scale, _FORMATS[result]).astype(FP32) if result in _FORMATS else None
+    )
 
 
 def _broadcast(node: Node, slot: int, values: np.ndarray) -> np.ndarray | None:

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtamp.graph.model import Model, Node, producer
 from trtamp.graph.operators import is_heavy
-from trtamp.numerics import FLOAT_NAMES, QUANTIZED_NAMES
+from trtamp.numerics import FLOAT_NAMES, QUANTIZED_NAMES, Precision
 
 Census = dict[str, dict[str, int]]
 
@@ -38,6 +38,13 @@ def type_of(node: Node) -> str:
         return quantized
     tensors = node.inputs or node.outputs
     return next((FLOAT_NAMES[tensor.dtype] for tensor in tensors if tensor.dtype in FLOAT_NAMES), "other")
+
+
+def narrowest_type(model: Model) -> Precision:
+    types = {(FLOAT_NAMES | QUANTIZED_NAMES).get(each.dtype) for each in model.tensors().values()}
+    if has_quantizers(model):
+        return "int4" if "int4" in types else "fp8" if "fp8" in types else "int8"
+    return "bf16" if "bf16" in types else "fp16" if "fp16" in types else "fp32"
 
 
 def census(nodes: Iterable[Node]) -> Census:

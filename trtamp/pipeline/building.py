@@ -24,6 +24,7 @@ from trtamp.progress import Progress
 from trtamp.reporting.folder import ENGINE, MODEL, Result, check_destination, failed_folder, seal
 from trtamp.reporting.manifest import Manifest, Source, TensorInfo, library_versions
 from trtamp.runtime.building import BuildJob, EngineInfo, build_engine
+from trtamp.runtime.settings import BuildSettings
 from trtamp.runtime.targets import choose_target, parse_gpus
 
 
@@ -38,6 +39,10 @@ def build(
     tokenizer: PathLike | None = None,
     backend: str | None = None,
     gpu: str | Iterable[str] | None = None,
+    workspace: int | str | None = None,
+    timing_cache: PathLike | None = None,
+    version_compatible: bool = False,
+    hardware_compatible: bool = False,
     plugins: bool = False,
     include: PathLike | None = None,
     plugin_libraries: Sequence[PathLike] = (),
@@ -50,7 +55,8 @@ def build(
         check_destination(output, files)
 
     def run() -> Result:
-        target = choose_target(backend, parse_gpus(gpu))
+        settings = BuildSettings.of(workspace, timing_cache, version_compatible, hardware_compatible)
+        target = choose_target(backend, parse_gpus(gpu), settings)
         with stages.stage("load"):
             typed = load_model(model)
         own = Plugins(plugins, include, target, backend, stages)
@@ -74,7 +80,7 @@ def build(
             raise
         return seal(
             scratch,
-            describe(model, typed, typed, profiles, engine, None, stages).replace(notes=tuple(own.notes)),
+            describe(model, typed, typed, profiles, engine, None, stages).replace(notes=(*own.notes, *target.notes)),
             None,
             None,
             files,

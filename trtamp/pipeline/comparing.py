@@ -46,7 +46,9 @@ def compare(
     with contest.engine(engine) as opened:
         if opened:
             with stages.stage("run the engine"):
-                found["engine"] = verifier.judge_outputs(engine_results(opened, contest.source, contest.samples), "engine")
+                found["engine"] = verifier.judge_outputs(
+                    engine_results(opened, contest.source, contest.samples), "engine"
+                )
     if side.model:
         found["simulated"] = verifier.judge(side.model)
     if side.saved:

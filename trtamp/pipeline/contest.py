@@ -13,6 +13,7 @@ from trtamp.comparison.saved import batch_by_batch
 from trtamp.comparison.tolerance import Tolerance, ToleranceSpec, parse_tolerance
 from trtamp.comparison.verifier import Verifier
 from trtamp.data.decoding import Decoding
+from trtamp.data.labels import read_labels
 from trtamp.data.layout import Feed
 from trtamp.data.polygraphy_files import read_saved_outputs
 from trtamp.data.samples import Data, Samples
@@ -25,9 +26,8 @@ from trtamp.graph.loading import ModelSource, load_model
 from trtamp.graph.model import Model
 from trtamp.graph.plugin_ops import expand_plugin_nodes
 from trtamp.pipeline.building import plugin_paths
-from trtamp.pipeline.evidence import labels_for
 from trtamp.pipeline.executing import open_built
-from trtamp.pipeline.preparing import Inputs
+from trtamp.pipeline.preparing import Inputs, shape_values
 from trtamp.progress import Progress
 from trtamp.reporting.folder import ENGINE, MANIFEST, MODEL, Result
 from trtamp.reporting.manifest import Manifest
@@ -108,7 +108,8 @@ class Contest:
         """For the shapes of the data."""
         inputs, model = Inputs(self.source), typed.copy()
         expand_plugin_nodes(model)
-        job = BuildJob.for_model(model, choose_target(None, ()), inputs.profiles([], self.samples.shapes, self.samples), inputs.shape_values([self.samples]), self.plugins)
+        profiles = inputs.profiles([], self.samples.shapes, self.samples)
+        job = BuildJob(choose_target(None, ()), profiles, shape_values(self.source, [self.samples]), self.plugins)
         save_model(model, scratch.path / MODEL)
         with self.progress.stage("build") as advance:
             build_engine(model, scratch.path / MODEL, scratch.path / ENGINE, job, advance)
@@ -150,7 +151,7 @@ def stage_contest(
         read,
         "given",
         limits,
-        labels_for(labels, read, samples is not None, inputs, limits),
+        read_labels(labels, read, samples is not None, inputs.run),
         progress,
         "simulate",
         batch_by_batch(first.saved, read) if first.saved else None,

@@ -39,6 +39,7 @@ from trtamp.passes.opset import convert_opset
 from trtamp.passes.quantizers import standardise_quantizers
 from trtamp.pipeline.comparing import blame
 from trtamp.pipeline.contest import CandidateSource, Contest, stage_contest
+from trtamp.pipeline.drawing import samples_at
 from trtamp.pipeline.executing import engine_results, follows
 from trtamp.pipeline.preparing import input_files, prepare
 from trtamp.progress import Progress
@@ -97,7 +98,7 @@ def debug(
         for each in node.outputs
         if each.name in wrong_axes
     }
-    few = Verifier(contest.source, traced, "given", contest.tolerance.measuring_only(), None, Progress())
+    few = Verifier.measuring(contest.source, traced)
     with stages.stage("weigh", MOST_MEASURED, "layer") as advance:
         effects = measure_effects(pairing, traces, few, advance)
     ranked = rank(traces, effects, misplaced, verdict)
@@ -106,7 +107,9 @@ def debug(
     if reproduce is not None and suspects:
         write_reproduction(tracer, suspects[0].tensor, reproduce)
     del tracer
-    found = _cured(contest, pairing, fit_for_fp16(pairing, rows), ranked, verdict) if cure and verdict.failures else None
+    found = (
+        _cured(contest, pairing, fit_for_fp16(pairing, rows), ranked, verdict) if cure and verdict.failures else None
+    )
     on_gpu, fault = _on_gpu(contest, typed, verdict, engine)
     wrong = (row for name, row in rows.items() if traces[name].total.noise == float("inf"))
     return Diagnosis(
@@ -123,7 +126,9 @@ def debug(
 
 
 def _with_worst(samples: Samples, verdict: Verification, worst: int, usual: int) -> Samples:
-    return samples.at([*(each.position for each in verdict.worst_samples[:worst]), *samples.spread(usual).positions])
+    return samples_at(
+        samples, [*(each.position for each in verdict.worst_samples[:worst]), *samples.spread(usual).positions]
+    )
 
 
 def _paired(source: Model, typed: Model) -> Pairing:
@@ -139,7 +144,9 @@ def _paired(source: Model, typed: Model) -> Pairing:
     return pair_tensors(rebalanced(reference, candidate), candidate)
 
 
-def _cured(contest: Contest, pairing: Pairing, halved: set[str], ranked: list[str], verdict: Verification) -> Cure | None:
+def _cured(
+    contest: Contest, pairing: Pairing, halved: set[str], ranked: list[str], verdict: Verification
+) -> Cure | None:
     if not ranked:
         return None
     prepared, _ = prepare(contest.source, ["fp16"])
@@ -166,7 +173,7 @@ def _on_gpu(
     def departure(part: Model) -> Verification | None:
         """Against the graph's own values with no rounding of floats, which both should be equally near."""
         scratch = Scratch()
-        verifier = Verifier(part, samples, "generated", contest.tolerance.measuring_only(), None, Progress())
+        verifier = Verifier.measuring(part, samples)
         with contest.built(part, scratch) as engine:
             actual = verifier.judge_outputs(engine_results(engine, contest.source, samples), "engine")
         return None if follows(actual, verifier.judge(part)) or follows(actual, simulated) else actual

@@ -7,23 +7,27 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from trtamp.calibration.observing import Collector
-from trtamp.data.samples import Samples
 from trtamp.errors import InputError
+from trtamp.files import PathLike
 from trtamp.graph.census import has_quantizers
 from trtamp.graph.layers import as_layer
-from trtamp.graph.model import Model, producer
+from trtamp.graph.model import producer
 from trtamp.graph.pins import resolve_pins
 from trtamp.numerics import EIGHT_BIT, INT8_MAX, QUANTIZED
 from trtamp.pipeline.calibrating import choose_scales, collect
+from trtamp.pipeline.job import Job
 from trtamp.pipeline.options import CompileOptions
-from trtamp.plan import Plan
+from trtamp.pipeline.reusing import find_earlier, recipe_of
+from trtamp.pipeline.screening import first_look, has_ample_room
+from trtamp.plan import Decision, Plan
 from trtamp.planning.facts import Facts
 from trtamp.planning.placement import int4_block, tensors_to_quantize
 from trtamp.planning.planner import Planner
 from trtamp.planning.policy import Policy
 from trtamp.planning.quantizing import Quantization, Sites
-from trtamp.progress import Progress
 from trtamp.ranges import Calibration
+from trtamp.refinement.findings import RefinementFindings
+from trtamp.reporting.manifest import Recipe
 from trtamp.search.ranking import input_noise
 
 if TYPE_CHECKING:
@@ -35,34 +39,78 @@ class Decider:
     planner: Planner
     calibration: Calibration | None
     """None unless it came from real data or from the user."""
-    measured_noise: Mapping[str, float] = field(default_factory=dict)
+    refinement: RefinementFindings | None
+    recipe: Recipe | None
+    widened_before: Mapping[str, Decision] = field(default_factory=dict)
 
     def own_noise(self) -> dict[str, float]:
         """Each layer's own error when it is quantized, as a share of its signal."""
+        measured = self.refinement.noise if self.refinement else {}
         layers = self.planner.quantization.sites.layers
         return {
-            node.name: self.measured_noise.get(node.name) or input_noise(each, self.calibration)
-            for node, each in layers.items()
+            node.name: measured.get(node.name) or input_noise(each, self.calibration) for node, each in layers.items()
         }
 
 
-def make_decider(
-    model: Model,
-    blank: Plan,
-    policy: Policy,
-    options: CompileOptions,
-    samples: Samples | None,
-    stored: Calibration | None,
-    work: Mapping[str, float],
-    progress: Progress,
-) -> Decider:
-    """Stored scales are kept. Where they came without ranges, as in a TensorRT cache, `samples` add those."""
-    sites = Sites(model, blank.precision, options.placement, options.granularity == "channel", work)
+def make_decider(job: Job, output: PathLike | None) -> Decider:
+    """`output` may hold an earlier compile whose calibration serves."""
+    options, model = job.options, job.model
+    blank = Plan(
+        model=job.source.digest,
+        precision=job.precision,
+        opset=model.opset,
+        outputs=tuple(options.outputs),
+        io_type=options.io_type,
+        narrow_weights=options.narrow_weights,
+        plugins=job.plugins.kept,
+        profiles=tuple(job.profiles),
+        nodes={},
+    )
+    policy = Policy("O0") if job.already_typed and options.policy == Policy() else options.policy
+    sites = Sites(model, job.precision, options.placement, options.granularity == "channel", job.work)
+    resolve_pins(model, options.pins)  # a mistyped pin must not wait for the calibration
+    recipe, calibration = recipe_of(job), job.stored
+    with job.progress.stage("load"):
+        earlier = find_earlier(job, recipe, output)
+    if earlier:
+        recipe, calibration, refinement = earlier.recipe, earlier.calibration, earlier.refinement
+        blank = blank.replace(
+            **{name: getattr(earlier.plan, name) for name in ("edits", "edit_values", "edits_digest")}
+        )
+        job.notes.append("The calibration is that of the earlier compile of this model on this data.")
+    else:
+        recipe = None if job.stored or not job.evidence.observed else recipe
+        calibration, refinement, blank = _calibrated(job, sites, policy, blank)
+    thresholds = {name: scale * INT8_MAX for name, scale in calibration.scales.items()} if calibration else {}
+    thresholds |= refinement.thresholds if refinement else {}
+    samples = job.evidence.observed
+    real = not samples.generated if samples else bool(calibration and calibration.ranges)
+    if not real and job.precision != "fp32":
+        job.notes.append(
+            "No real data was seen in calibration, so 16-bit types follow cautious rules. Give --data to measure them."
+        )
+    with job.progress.stage("plan"):
+        facts = Facts(model, calibration.ranges if calibration else {}, cautious=not real)
+        with_factors = {edit.node for edit in blank.edits if edit.role == "factors"}
+        quantization = Quantization(sites, thresholds, with_factors, options.dynamic)
+        planner = Planner(facts, blank, policy, options.pins, quantization)
+    return Decider(planner, calibration if real else job.stored, refinement, recipe, earlier.widened if earlier else {})
+
+
+def _calibrated(
+    job: Job, sites: Sites, policy: Policy, blank: Plan
+) -> tuple[Calibration | None, RefinementFindings | None, Plan]:
+    """Stored scales are kept. Where they came without ranges, as in a TensorRT cache, the samples add those."""
+    options, model, samples, stored, progress = job.options, job.model, job.evidence.observed, job.stored, job.progress
     calibrator, calibration, task = options.calibrator, stored, None
     collector = calibrator if isinstance(calibrator, Collector) else None
     if collector and stored:
         raise InputError("A collector and a stored calibration both give the scales. Drop one of them.")
     quantizes = not (has_quantizers(model) or options.dynamic) and not QUANTIZED.keys().isdisjoint(options.types)
+    if samples and not (quantizes or stored) and (few := first_look(samples, sum(job.work.values()))):
+        calibration = collect(model, few, [], None, progress)
+        if has_ample_room(calibration.ranges):
+            return calibration, None, blank
     if samples:
         counted = tensors_to_quantize(model, options.placement) if quantizes else []
         if sites.is_on and sites.per_channel and not stored and calibrator in (None, "auto"):
@@ -83,20 +131,11 @@ def make_decider(
         # FP8's error is relative, so clipping buys it nothing.
         plain_fp8 = blank.precision == "fp8" and calibrator is None and calibration.method in ("none", "auto")
         calibration = choose_scales(calibration, "max" if plain_fp8 else calibrator, options.percentile, progress)
-    thresholds = {name: scale * INT8_MAX for name, scale in calibration.scales.items()} if calibration else {}
-    noise: Mapping[str, float] = {}
-    if task:
-        with progress.stage("refine", len(task.layers), "layer") as advance:
-            refined = refine(task, recorder, advance)
-        blank, thresholds, noise = blank.with_edits(refined.edits), thresholds | refined.thresholds, refined.noise
-    real = not samples.generated if samples else bool(calibration and calibration.ranges)
-    with progress.stage("plan"):
-        facts = Facts(model, calibration.ranges if calibration else {}, cautious=not real)
-        with_factors = {edit.node for edit in blank.edits if edit.role == "factors"}
-        planner = Planner(
-            facts, blank, policy, options.pins, Quantization(sites, thresholds, with_factors, options.dynamic)
-        )
-    return Decider(planner, calibration if real else stored, noise)
+    if task is None:
+        return calibration, None, blank
+    with progress.stage("refine", len(task.layers), "layer") as advance:
+        refined = refine(task, recorder, advance)
+    return calibration, refined.findings, blank.with_edits(refined.edits)
 
 
 def _task(sites: Sites, policy: Policy, options: CompileOptions) -> Task:

@@ -57,7 +57,9 @@ def call_in_parts(engine: Engine, feed: Feed, batched: set[str]) -> Outputs:
         for start in range(0, count, size)
     ]
     return {
-        name: amp_cast(np.concatenate([each[name] for each in parts])[:count] if first.shape[:1] == (size,) else first, FP32)
+        name: amp_cast(
+            np.concatenate([each[name] for each in parts])[:count] if first.shape[:1] == (size,) else first, FP32
+        )
         for name, first in parts[0].items()
     }
 
@@ -68,7 +70,7 @@ def follows(engine: Verification, simulated: Verification) -> bool:
 
 
 def check_shapes(
-    engine: Engine, source: Model, typed: Model, held_out: Verifier, profiles: Sequence[Profile], progress: Progress
+    engine: Engine, source: Model, typed: Model, samples: Samples, profiles: Sequence[Profile], progress: Progress
 ) -> list[ShapeCheck]:
     """At each profile's smallest, usual and largest shapes.
 
@@ -80,13 +82,15 @@ def check_shapes(
         if not shapes or (key := tuple(shapes.items())) in seen:
             continue
         seen.add(key)
-        feed = shaped_feed(held_out.samples, source, shapes)
+        feed = shaped_feed(samples, source, shapes)
         whole = read_samples({name: array[None] for name, array in feed.items()}, source.inputs)
         try:
-            verifier = Verifier(source, whole, "generated", held_out.tolerance.measuring_only(), None, progress)
+            verifier = Verifier.measuring(source, whole, progress, "verify")
         except RunError:  # the model itself does not take these shapes together
             continue
-        actual = verifier.judge_outputs(((batch, call_in_parts(engine, batch.feed, set())) for batch in whole), "engine")
+        actual = verifier.judge_outputs(
+            ((batch, call_in_parts(engine, batch.feed, set())) for batch in whole), "engine"
+        )
         simulated = verifier.judge(typed)
         text = " ".join(f"{name}:{shape_text(shape)}" for name, shape in shapes.items())
         checks.append(

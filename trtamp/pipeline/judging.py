@@ -18,6 +18,7 @@ from trtamp.simulation.widening import without_quantizers
 _STEERING_SAMPLES = 64
 _PROBING_SAMPLES = 8
 _USUAL_OUTPUT_BYTES = 2**22
+_NEAR_MISS = 3.0
 _REROUNDED = 2.25  # rounding the same values anew doubles the squared difference
 
 
@@ -26,13 +27,9 @@ class Court:
         self, source: Model, model: Model, evidence: Evidence, tolerance: Tolerance, progress: Progress
     ) -> None:
         """`model` is the prepared graph that plans are for."""
-        self._source, self._model, self._evidence, self._tolerance, self._progress = (
-            source,
-            model,
-            evidence,
-            tolerance,
-            progress,
-        )
+        self._source, self._model, self._evidence = source, model, evidence
+        self._tolerance, self._progress = tolerance, progress
+        self._engine_excess = 1.0
         self._last: tuple[Plan, Model] | None = None
         self._verifiers: dict[int | None, Verifier] = {}
 
@@ -43,6 +40,19 @@ class Court:
             steering=lambda plan: self._judge(plan, _STEERING_SAMPLES),
             probing=lambda plan: self._judge(plan, _PROBING_SAMPLES),
         )
+
+    @property
+    def held_out(self) -> Verifier:
+        return self._verifier(None)
+
+    def make_room_for(self, engine: Verification | None, simulated: Verification | None) -> bool:
+        """An engine's kernels may tip a narrow pass over the line. Then, once, plans must pass by that much more."""
+        if not (engine and simulated and engine.passed is False and self._engine_excess == 1):
+            return False
+        if not engine.excess <= _NEAR_MISS * simulated.excess:
+            return False
+        self._engine_excess = engine.excess / simulated.excess
+        return True
 
     def lowered(self, plan: Plan) -> Model:
         if self._last is None or self._last[0] is not plan:
@@ -57,6 +67,10 @@ class Court:
             outputs = {name: each.replace(failures=()) for name, each in found.outputs.items()}
             text = "the source's own rounding"
             return found.replace(passed=True, failures=(), excess=0.0, outputs=outputs, tolerance=text)
+        if found.passed and (excess := found.excess * self._engine_excess) > 1:
+            return found.replace(
+                passed=False, excess=excess, failures=("it leaves no room for the engine's own error",)
+            )
         return found
 
     @cached_property
@@ -65,7 +79,7 @@ class Court:
         if not has_quantizers(self._model):
             return -1.0
         found = self._verifier(None).judge(without_quantizers(self._model))
-        return -1.0 if any(each.broken for each in found.outputs.values()) or not found.outputs else found.noise
+        return -1.0 if found.is_broken else found.noise
 
     def _verifier(self, count: int | None) -> Verifier:
         """For the held-out samples, or for that many of the others."""
@@ -81,14 +95,12 @@ class Court:
             if count is not None:  # large outputs hold more evidence each, and take long to compare
                 share = min(1.0, _USUAL_OUTPUT_BYTES / self._verifier(None).bytes_per_sample)
                 samples = real.spread(round(count * max(share, 1 / 8)))
-            probing = count == _PROBING_SAMPLES
-            self._verifiers[count] = Verifier(
-                self._source,
-                samples,
-                evidence.origin,
-                Tolerance(self._tolerance.precision, enforced=False) if probing else self._tolerance,
-                None if probing else evidence.labels,
-                self._progress,
-                "verify" if count is None else "search",
+            stage = "verify" if count is None else "search"
+            self._verifiers[count] = (
+                Verifier.measuring(self._source, samples, self._progress, stage)
+                if count == _PROBING_SAMPLES
+                else Verifier(
+                    self._source, samples, evidence.origin, self._tolerance, evidence.labels, self._progress, stage
+                )
             )
         return self._verifiers[count]

@@ -4,38 +4,28 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from trtamp.comparison.tolerance import ToleranceSpec
 from trtamp.data.decoding import Decoding
 from trtamp.data.profiles import ShapeSpecs
 from trtamp.data.samples import Data
-from trtamp.errors import InputError, require_choice
+from trtamp.errors import InputError, require_choice, suggestion
 from trtamp.files import PathLike
 from trtamp.graph.pins import Pin, PinSpecs, parse_pins
 from trtamp.numerics import DTYPES, EIGHT_BIT, PRECISIONS, QUANTIZED, FloatType, Precision
 from trtamp.pipeline.calibrating import CalibrationSource, Calibrator, check_options
 from trtamp.plan import Plan
 from trtamp.planning.policy import OpLists, Policy
+from trtamp.runtime.settings import BuildSettings
 from trtamp.runtime.targets import MODULES, parse_gpus
 
 _DECIDED_BY_A_PLAN = (
-    *(
-        "calibrator",
-        "calibration",
-        "percentile",
-        "granularity",
-        "placement",
-        "keep",
-        "keep_op",
-        "level",
-        "promote",
-        "allow",
-    ),
-    *("deny", "op_lists", "narrow_weights", "outputs", "io_type"),
+    *("calibrator", "calibration", "percentile", "granularity", "placement", "keep", "keep_op", "level", "promote"),
+    *("allow", "deny", "op_lists", "narrow_weights", "outputs", "io_type"),
 )
 
 
@@ -43,7 +33,7 @@ _DECIDED_BY_A_PLAN = (
 class CompileOptions:
     """Each is the command line's option of the same name; docs/reference.md describes them."""
 
-    precision: Precision | None = None
+    precision: Precision | Literal["auto"] | None = None
     data: Data | None = None
     samples: int | None = None
     preprocess: str | None = None
@@ -55,6 +45,7 @@ class CompileOptions:
     calibrator: Calibrator = None
     percentile: float | None = None
     calibration: CalibrationSource | None = None
+    reuse: bool = True
     granularity: str = "channel"
     placement: str = "fused"
     keep: PinSpecs = ()
@@ -72,18 +63,36 @@ class CompileOptions:
     engine: bool = True
     backend: str | None = None
     gpu: str | Iterable[str] | None = None
+    workspace: int | str | None = None
+    timing_cache: PathLike | None = None
+    version_compatible: bool = False
+    hardware_compatible: bool = False
     plugins: bool = False
     include: PathLike | None = None
     ort_libraries: Sequence[PathLike] = ()
     plugin_libraries: Sequence[PathLike] = ()
 
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> CompileOptions:
+        known = [each.name for each in fields(cls)]
+        if unknown := [name for name in keywords if name not in known]:
+            raise InputError(
+                f"compile has no option {unknown[0]!r}.{suggestion(unknown[0], known)} See CompileOptions."
+            )
+        return cls(**keywords)
+
     def __post_init__(self) -> None:
+        for name in ("tolerance", "require", "keep", "keep_op", "shapes", "gpu"):  # each is read more than once
+            if isinstance(value := getattr(self, name), Iterator):
+                object.__setattr__(self, name, tuple(value))
         for name in ("allow", "deny", "outputs", "ort_libraries", "plugin_libraries"):
             value = getattr(self, name)
             object.__setattr__(self, name, (value,) if isinstance(value, str | os.PathLike) else tuple(value))
         if self.precision == "uint8":
             raise InputError("TensorRT quantizes only to signed integers. Use --precision int8.")
-        require_choice("precision", self.precision or "fp16", PRECISIONS)
+        require_choice("precision", self.precision or "fp16", (*PRECISIONS, "auto"))
+        if self.precision == "auto" and (self.plan is not None or not self.engine):
+            raise InputError("--precision auto builds and times engines, so it takes neither --plan nor --no-engine.")
         require_choice("--io-type", self.io_type or "fp32", DTYPES)
         require_choice("granularity", self.granularity, ("channel", "tensor"))
         require_choice("backend", self.backend or "rtx", MODULES)
@@ -99,13 +108,13 @@ class CompileOptions:
             raise InputError(
                 f"--plan decides every type, so {given[0]} has no effect with it. Drop it, or edit the plan."
             )
-        if self.calibrator is not None and EIGHT_BIT.isdisjoint(self.types) and self.precision != "int4":
+        if self.calibrator is not None and EIGHT_BIT.isdisjoint(self.types) and self.precision not in ("int4", "auto"):
             raise InputError(
                 f"--calibrator chooses scales, and {self.precision or 'fp16'} has none. Add --precision int8."
             )
         if self.data is None and self.eval_data is None and (self.labels is not None or self.samples is not None):
             raise InputError("--labels and --samples apply to data, and none is given. Add --data.")
-        _ = self.shares, self.gpus
+        _ = self.shares, self.gpus, self.settings
 
     @cached_property
     def pins(self) -> tuple[Pin, ...]:
@@ -120,8 +129,16 @@ class CompileOptions:
         return self.calibrator == "dynamic"
 
     @property
+    def narrowest(self) -> Precision:
+        return "fp16" if self.precision is None or self.precision == "auto" else self.precision
+
+    @cached_property
+    def settings(self) -> BuildSettings:
+        return BuildSettings.of(self.workspace, self.timing_cache, self.version_compatible, self.hardware_compatible)
+
+    @property
     def types(self) -> set[str]:
-        return {self.precision or "fp16", *(pin.type for pin in self.pins)}
+        return {self.narrowest, *(pin.type for pin in self.pins)}
 
     @cached_property
     def gpus(self) -> tuple[int, ...]:

@@ -97,8 +97,8 @@ class Inputs:
     def _session(self) -> Session:
         return Session(widen(self._source, rounding=False), optimize=False)
 
-    def run(self, feed: Feed) -> None:
-        self._session.run({name: amp_cast(array, FP32) for name, array in feed.items()})
+    def run(self, feed: Feed) -> list[Any]:
+        return self._session.run({name: amp_cast(array, FP32) for name, array in feed.items()})
 
     def accepts(self, feed: Feed) -> bool:
         try:
@@ -108,6 +108,8 @@ class Inputs:
         return True
 
     def read(self, data: Data, limit: int | None = None) -> Samples:
+        if isinstance(data, Samples):
+            return data
         return read_samples(data, self._source.inputs, limit, self._decoding)
 
     def tried(self, samples: Samples) -> Samples:

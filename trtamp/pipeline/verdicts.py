@@ -10,7 +10,7 @@ from trtamp.numerics import PRECISIONS
 from trtamp.pipeline.options import CompileOptions
 from trtamp.plan import Plan
 from trtamp.ranges import Calibration
-from trtamp.reporting.manifest import DataInfo, Manifest
+from trtamp.reporting.manifest import DataInfo, Manifest, Recipe
 from trtamp.runtime.building import EngineInfo
 from trtamp.search.refusals import run_in_float
 from trtamp.search.widening import Outcome
@@ -42,7 +42,11 @@ def shortfall(
 
 
 def findings(
-    manifest: Manifest, outcome: Outcome, work: Mapping[str, float], calibration: Calibration | None
+    manifest: Manifest,
+    outcome: Outcome,
+    work: Mapping[str, float],
+    calibration: Calibration | None,
+    recipe: Recipe | None,
 ) -> Manifest:
     plan, notes = outcome.plan, list(manifest.notes)
     types = Counter(decision.type for decision in plan.nodes.values())
@@ -67,6 +71,7 @@ def findings(
         fingerprints=calibration.data,
         samples=calibration.samples,
         calibrator=calibration.method if calibration.scales else None,
+        recipe=recipe,
     )
     return manifest.replace(
         precision=plan.precision,

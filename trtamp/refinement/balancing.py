@@ -108,6 +108,12 @@ def choose_threshold(siblings: Sequence[Reader], factors: np.ndarray) -> tuple[f
     return _best_threshold(siblings, counts, factors), float((channel_peaks(counts) / factors).max())
 
 
+def balanced_magnitudes(counts: np.ndarray, factors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and the count of each filled bin, once the channels are divided by `factors`."""
+    channels, bins = np.nonzero(counts)
+    return _CENTRES[bins] / factors[channels], counts[channels, bins]
+
+
 def _by_tensor(readers: Sequence[Reader]) -> list[list[Reader]]:
     groups: dict[str, list[Reader]] = {}
     for reader in readers:

@@ -17,10 +17,18 @@ from trtamp.numerics import FP16, FP32, QUANTIZED, Precision
 from trtamp.parallel import in_parallel
 from trtamp.plan import WeightEdit
 from trtamp.progress import Advance
-from trtamp.refinement.balancing import Reader, channel_peaks, choose_factors, choose_threshold, choose_weight_factors
+from trtamp.refinement.balancing import (
+    Reader,
+    balanced_magnitudes,
+    channel_peaks,
+    choose_factors,
+    choose_threshold,
+    choose_weight_factors,
+)
+from trtamp.refinement.findings import RefinementFindings, Sketch
 from trtamp.refinement.layer_fit import Fit, fit_layer
 from trtamp.refinement.recording import Recorder
-from trtamp.refinement.regions import Region, find_region, fuses_a_factor
+from trtamp.refinement.regions import Region, find_region, folded, fuses_a_factor, with_columns_scaled
 
 _USUAL_PEAKS = (2.0**-8, 2.0**13)  # outside these, the recorded magnitudes or FP16's range leave no room
 FP8_HEADROOM = 1.5
@@ -46,6 +54,11 @@ class Refinement:
     """By tensor, after its factors."""
     noise: dict[str, float] = field(default_factory=dict)
     """By layer: the error in its output, as a share of the signal."""
+    balanced: dict[str, Sketch] = field(default_factory=dict)
+
+    @property
+    def findings(self) -> RefinementFindings:
+        return RefinementFindings(thresholds=self.thresholds, noise=self.noise, balanced=self.balanced)
 
 
 def refine(task: Task, recorder: Recorder, advance: Advance) -> Refinement:
@@ -103,6 +116,10 @@ class _Refiner:
         for name, group in readers.items() if task.precision != "int4" else ():
             threshold, peak = choose_threshold(group, self._factors.get(name, np.ones(len(group[0].gains))))
             self.result.thresholds[name] = threshold if task.precision == "int8" else peak * FP8_HEADROOM
+            if name in self._factors:
+                self.result.balanced[name] = Sketch.of(
+                    *balanced_magnitudes(group[0].counts.sum(0), self._factors[name])
+                )
 
     def _reader(self, layer: Layer) -> Reader:
         name = layer.input.name
@@ -133,12 +150,7 @@ class _Refiner:
         return self._constants.get((node, slot), node.inputs[slot].values)
 
     def _fold(self, region: Region, factors: np.ndarray) -> bool:
-        changed: dict[tuple[Node, int], np.ndarray] = {}
-        for node, slot, axis in region.sources:
-            changed[node, slot] = self._constant(node, slot) / factors.astype(FP32).reshape(-1, *[1] * (-1 - axis))
-        for layer in region.readers:
-            weight = changed.get((layer.node, 1), self._constant(layer.node, 1))
-            changed[layer.node, 1] = layer.from_matrix(_scaled(layer.matrix(weight), factors))
+        changed = folded(region, factors, self._constants)
         if not all(
             each.dtype == FP32 and numerics.peaks(each, None) < numerics.FP16_MAX / 2 for each in changed.values()
         ):
@@ -150,7 +162,7 @@ class _Refiner:
         name, to = layer.input.name, QUANTIZED[self._task.precision]
         factors = self._factors.get(name, np.ones(layer.channels))
         matrix = layer.matrix(self._constant(layer.node, 1))
-        matrix = _scaled(matrix, factors) if name in self._unfolded else matrix
+        matrix = with_columns_scaled(matrix, factors) if name in self._unfolded else matrix
         fitting, testing = (
             np.multiply(rows, (1 / factors).astype(FP32)[:, None], out=rows).reshape(
                 len(rows), layer.groups, layer.depth
@@ -193,7 +205,3 @@ class _Refiner:
         if len(readers) == 1 and readers[0].kind == "Add" and readers[0] not in self._task.untouchable:
             return next(((readers[0], slot) for slot in (0, 1) if readers[0].constant(slot) is not None), None)
         return None
-
-
-def _scaled(matrix: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    return matrix * factors.astype(FP32).reshape(len(matrix), 1, -1, 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -16,6 +16,7 @@ from trtamp.files import PathLike, Scratch, digest_of, replacing, writing
 from trtamp.parallel import in_parallel
 from trtamp.plan import Plan
 from trtamp.ranges import Calibration
+from trtamp.reporting.figures import Figures
 from trtamp.reporting.manifest import Manifest, StoredFile
 from trtamp.reporting.report import render_report
 from trtamp.reporting.summary import as_text, summary_rows
@@ -33,6 +34,12 @@ class Result:
     calibration: Calibration | None
     _scratch: Scratch
     _inputs: tuple[Path, ...]
+    _figures: Figures
+
+    @property
+    def folder(self) -> Path:
+        """Its files, in a temporary place."""
+        return self._scratch.path
 
     @property
     def verification(self) -> Verification | None:
@@ -41,11 +48,11 @@ class Result:
     @property
     def model(self) -> onnx.ModelProto:
         """The typed ONNX model, read anew each time."""
-        return onnx.load(self._scratch.path / MODEL)
+        return onnx.load(self.folder / MODEL)
 
     @property
     def engine(self) -> bytes | None:
-        return (self._scratch.path / ENGINE).read_bytes() if self.manifest.engine else None
+        return (self.folder / ENGINE).read_bytes() if self.manifest.engine else None
 
     def summary(self) -> str:
         return as_text(summary_rows(self.manifest))
@@ -53,18 +60,34 @@ class Result:
     def __repr__(self) -> str:
         return self.summary()
 
+    def with_note(self, note: str) -> Result:
+        """This result gives way to the new one, which has its files."""
+        return replace(self, manifest=self.manifest.replace(notes=(*self.manifest.notes, note)))._described()
+
+    def _described(self) -> Result:
+        page = render_report(self.manifest, self.plan, self._figures)
+        with writing(self.folder):
+            (self.folder / REPORT).write_text(page, encoding="utf-8", errors="backslashreplace")
+            (self.folder / MANIFEST).write_text(self.manifest.dumps(), encoding="utf-8")
+        return self
+
     def save(self, folder: PathLike) -> Path:
         """Write the output folder. It replaces only a folder that trtamp wrote."""
         check_destination(folder, self._inputs)
         with replacing(folder) as draft:
             draft.mkdir()
             for name in (*self.manifest.files, REPORT, MANIFEST):
-                shutil.copyfile(self._scratch.path / name, draft / name)
+                shutil.copyfile(self.folder / name, draft / name)
         return Path(folder)
 
 
 def seal(
-    scratch: Scratch, manifest: Manifest, plan: Plan | None, calibration: Calibration | None, inputs: tuple[Path, ...]
+    scratch: Scratch,
+    manifest: Manifest,
+    plan: Plan | None,
+    calibration: Calibration | None,
+    inputs: tuple[Path, ...],
+    figures: Figures | None = None,
 ) -> Result:
     """Add the documents to the model and engine in `scratch`. `inputs` are files that saving must not replace."""
     folder = scratch.path
@@ -80,9 +103,7 @@ def seal(
             for path, each in zip(paths, digests, strict=True)
         }
         manifest = manifest.replace(files=files)
-        (folder / REPORT).write_text(render_report(manifest, plan), encoding="utf-8")
-        (folder / MANIFEST).write_text(manifest.dumps(), encoding="utf-8")
-    return Result(manifest, plan, calibration, scratch, inputs)
+    return Result(manifest, plan, calibration, scratch, inputs, figures or Figures())._described()
 
 
 def failed_folder(folder: PathLike) -> Path:

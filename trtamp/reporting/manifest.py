@@ -35,10 +35,33 @@ class Source(Record):
     weight_bytes: int
 
 
+class Recipe(Record):
+    """What a calibration was made from, so that a later compile can tell whether it would make the same."""
+
+    fingerprint: str
+    pins: tuple[str, ...]
+
+
+class ShapeCheck(Record):
+    shapes: str
+    engine_db: float
+    simulated_db: float
+    passed: bool
+
+
+class GpuCheck(Record):
+    device: str
+    latency_ms: float
+    """The median at the usual shapes, without transfers."""
+    verification: Verification | None = None
+    shapes: tuple[ShapeCheck, ...] = ()
+
+
 class DataInfo(Record):
     fingerprints: tuple[str, ...]
     samples: int
     calibrator: str | None
+    recipe: Recipe | None = None
 
 
 class Manifest(Document):
@@ -60,6 +83,8 @@ class Manifest(Document):
     verification: Verification | None = None
     engine: EngineInfo | None = None
     ran_on_gpu: bool = False
+    gpu: GpuCheck | None = None
+    command: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     files: dict[str, StoredFile] = Field(default_factory=dict)
     seconds: dict[str, float] = Field(default_factory=dict)

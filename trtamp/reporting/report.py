@@ -2,15 +2,87 @@
 
 from __future__ import annotations
 
+import shlex
+from collections import Counter
+from typing import NamedTuple
+
 import jinja2
 
+from trtamp.numerics import EIGHT_BIT, PRECISIONS
 from trtamp.plan import Plan
+from trtamp.reporting import figures as drawing
+from trtamp.reporting.figures import Figures
 from trtamp.reporting.manifest import Manifest
 from trtamp.reporting.summary import error_text, summary_rows, verdict
+from trtamp.search.refusals import run_in_float
+
+_MOST_SKETCHES = 1000
 
 
-def render_report(manifest: Manifest, plan: Plan | None) -> str:
-    pages = jinja2.Environment(loader=jinja2.PackageLoader("trtamp.reporting", "."), autoescape=True, trim_blocks=True)
-    return pages.get_template("report.html.jinja").render(
-        manifest=manifest, plan=plan, verdict=verdict(manifest), rows=summary_rows(manifest)[1:], error_text=error_text
+class NodeRow(NamedTuple):
+    name: str
+    op: str
+    type: str
+    built: str
+    share: float | None
+    db: float | None
+    reason: str
+    differs: bool
+
+
+def render_report(manifest: Manifest, plan: Plan | None, figures: Figures) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("trtamp.reporting", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
+    nodes = _node_rows(manifest, plan, figures) if plan else []
+    points, grid = drawing.curve(plan, figures.errors) if plan else ([], [])
+    strips = {"Nodes": dict.fromkeys(plan.nodes, 1.0), "Work": figures.work} if plan else {}
+    return pages.get_template("report.html.jinja").render(
+        manifest=manifest,
+        verdict=verdict(manifest),
+        rows=summary_rows(manifest)[1:],
+        error_text=error_text,
+        command=shlex.join(manifest.command),
+        drawing=drawing,
+        strips={title: found for title, weights in strips.items() if plan and (found := drawing.bands(plan, weights))},
+        types=[kind for kind in reversed(PRECISIONS) if any(row.type == kind for row in nodes)],
+        points=points,
+        grid=grid,
+        tensors=figures.tensors[:_MOST_SKETCHES],
+        more_tensors=max(0, len(figures.tensors) - _MOST_SKETCHES),
+        wide=_wide_reasons(nodes, plan.precision) if plan else [],
+        nodes=nodes,
+    )
+
+
+def _node_rows(manifest: Manifest, plan: Plan, figures: Figures) -> list[NodeRow]:
+    layers = manifest.engine.layers if manifest.engine else ()
+    built: dict[str, str] = {}
+    for layer in sorted(layers, key=lambda each: (each.eight_bit, each.kind != "kgen")):  # the one that multiplies wins
+        built |= dict.fromkeys(layer.nodes, f"{'8-bit' if layer.eight_bit else ''} {layer.kind}".strip())
+    in_float, total = set(run_in_float(plan, manifest.engine)), sum(figures.work.values()) or 1
+    return [
+        NodeRow(
+            name,
+            each.op,
+            each.type,
+            built.get(name, "fused or folded" if layers else ""),
+            figures.work[name] / total if name in figures.work else None,
+            figures.errors.get(name),
+            each.reason,
+            name in in_float,
+        )
+        for name, each in plan.nodes.items()
+    ]
+
+
+def _wide_reasons(nodes: list[NodeRow], precision: str) -> list[tuple[str, str, int, float]]:
+    """Each reason with its type, its nodes and their share of the work. In 8 bits, only layers count as wide."""
+    quantized = precision in (*EIGHT_BIT, "int4")
+    counts: Counter[tuple[str, str]] = Counter()
+    shares: dict[tuple[str, str], float] = {}
+    for row in nodes:
+        if row.type != precision and (row.type == "fp32" or (quantized and row.share is not None)):
+            counts[row.reason, row.type] += 1
+            shares[row.reason, row.type] = shares.get((row.reason, row.type), 0) + (row.share or 0)
+    return sorted(((*key, count, shares[key]) for key, count in counts.items()), key=lambda each: (-each[3], -each[2]))

@@ -9,7 +9,7 @@ from trtamp.comparison.measures import EXACT_DB, OutputErrors
 from trtamp.comparison.verifier import Verification
 from trtamp.errors import listed, printable
 from trtamp.plan import shape_text
-from trtamp.reporting.manifest import Manifest
+from trtamp.reporting.manifest import GpuCheck, Manifest
 from trtamp.runtime.plugin_library import LIBRARY
 from trtamp.runtime.targets import TITLES
 
@@ -34,14 +34,9 @@ def summary_rows(manifest: Manifest) -> list[Row]:
             ("Multiply-adds", ", ".join(f"{share:.1%} {kind}" for kind, share in manifest.multiply_adds.items()))
         )
     if manifest.widened:
-        rows.append(("Widened", f"{_counted(len(manifest.widened), 'node')}; plan.json has the reasons"))
+        rows.append(("Widened", f"{counted(len(manifest.widened), 'node')}; plan.json has the reasons"))
     if manifest.verification:
-        outputs = sorted(
-            manifest.verification.outputs.items(), key=lambda item: (not item[1].failures, item[1].sqnr_db or 0)
-        )
-        rows += [("Error", f"{name}: {error_text(errors)}") for name, errors in outputs[:_MOST_OUTPUTS]]
-        if len(outputs) > _MOST_OUTPUTS:
-            rows.append(("Error", f"{len(outputs) - _MOST_OUTPUTS} more outputs are in the report"))
+        rows += [("Error", line) for line in output_rows(manifest.verification)]
     for profile in manifest.profiles:
         spans = [f"{name}:{span}" for name, span in profile.items()]
         more = f" and {len(spans) - _MOST_OUTPUTS} more" if len(spans) > _MOST_OUTPUTS else ""
@@ -51,8 +46,15 @@ def summary_rows(manifest: Manifest) -> list[Row]:
     sizes |= {"engine": manifest.engine.bytes} if manifest.engine else {}
     rows.append(("Sizes", ", ".join(f"{what} {size_text(size)}" for what, size in sizes.items())))
     rows += [("Simulated", _simulated(manifest.verification)), ("Built", _built(manifest))]
-    rows.append(("Run on a GPU", "yes" if manifest.ran_on_gpu else "no"))
+    rows += [("Run on a GPU", line) for line in _on_gpu(manifest.gpu)]
     return rows + [("Note", note) for note in manifest.notes]
+
+
+def output_rows(verification: Verification) -> list[str]:
+    """The worst few."""
+    outputs = sorted(verification.outputs.items(), key=lambda item: (not item[1].failures, item[1].sqnr_db or 0))
+    lines = [f"{name}: {error_text(errors)}" for name, errors in outputs[:_MOST_OUTPUTS]]
+    return lines + [f"and {len(outputs) - _MOST_OUTPUTS} more outputs"] * (len(outputs) > _MOST_OUTPUTS)
 
 
 def as_text(rows: Iterable[Row]) -> str:
@@ -131,14 +133,23 @@ def trtexec_line(manifest: Manifest) -> str:
     )
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _simulated(verification: Verification | None) -> str:
     if verification is None:
         return "no"
-    return "against FP32, on " + _ORIGINS[verification.data].format(_counted(verification.samples, "sample"))
+    return "against FP32, on " + _ORIGINS[verification.data].format(counted(verification.samples, "sample"))
+
+
+def _on_gpu(check: GpuCheck | None) -> list[str]:
+    if check is None:
+        return ["no"]
+    lines = [f"{check.device}: {check.latency_ms:.3g} ms at the usual shapes"]
+    lines += output_rows(check.verification) if check.verification else []
+    lines += [f"{each.shapes}: {each.engine_db:.1f} dB; simulated, {each.simulated_db:.1f}" for each in check.shapes]
+    return lines if lines[1:] else [*lines, "its outputs were not checked"]
 
 
 def _built(manifest: Manifest) -> str:
@@ -146,6 +157,9 @@ def _built(manifest: Manifest) -> str:
     if engine is None:
         return "no" if manifest.failure else f"no; on the target, run: {trtexec_line(manifest)}"
     eight_bit = sum(layer.eight_bit for layer in engine.layers)
-    layers = f"; {_counted(len(engine.layers), 'layer')}" if engine.layers else "; its layers' types are not confirmed"
+    layers = f"; {counted(len(engine.layers), 'layer')}" if engine.layers else "; its layers' types are not confirmed"
     layers += f", {eight_bit} in 8 bits" * bool(eight_bit)
-    return f"{TITLES[engine.backend]} {engine.version}; only that runtime loads it, on {', '.join(engine.gpus)}{layers}"
+    layers += "; 2:4 sparse weights" * engine.sparse_weights
+    runtime = "it and its later minor releases load it" if engine.version_compatible else "only that runtime loads it"
+    gpus = "sm80 and later" if engine.hardware_compatible else ", ".join(engine.gpus)
+    return f"{TITLES[engine.backend]} {engine.version}; {runtime}, on {gpus}{layers}"

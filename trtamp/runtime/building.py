@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import signal
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -12,10 +13,11 @@ from pathlib import Path
 
 from trtamp.documents import Record
 from trtamp.errors import BuildError, InputError, MachineError, one_line
-from trtamp.files import Scratch, writing
+from trtamp.files import Scratch, replacing, writing
 from trtamp.graph.cutting import beginning, ends_of_beginnings
 from trtamp.graph.exporter import save_model
 from trtamp.graph.model import Model, Node
+from trtamp.graph.sparsity import has_sparse_layers
 from trtamp.numerics import FLOAT_NAMES, QUANTIZED_NAMES
 from trtamp.plan import Profile
 from trtamp.progress import Advance
@@ -50,6 +52,7 @@ class BuildJob:
     shape_values: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
     """The least, usual and greatest values of each input that may be a shape tensor."""
     plugins: Sequence[str] = ()
+    sparse: bool = False
 
 
 def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance) -> EngineInfo:
@@ -57,6 +60,7 @@ def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob
     names = {**FLOAT_NAMES, **QUANTIZED_NAMES}
     types = {names.get(each.dtype, "") for each in model.tensors().values()}
     job = replace(job, target=replace(job.target, capabilities=job.target.for_types(types)))
+    job = replace(job, sparse=has_sparse_layers(model))
     seen = _attempt(onnx_path, engine_path, job, advance)
     if not seen.last("built"):
         raise _explained(model, seen, job, advance)
@@ -67,10 +71,16 @@ def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob
         bytes=engine_path.stat().st_size,
         # Only TensorRT-RTX is known to list every layer in its log.
         layers=parse_layers(seen.last("layers") or "") if job.target.backend == "rtx" else (),
+        version_compatible=job.target.settings.version_compatible,
+        hardware_compatible=job.target.settings.hardware_compatible and job.target.backend == "tensorrt",
+        sparse_weights=job.sparse,
+        plugins=tuple(map(os.path.basename, job.plugins)),
     )
 
 
 def _attempt(onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance) -> Transcript:
+    settings, scratch = job.target.settings, Scratch()
+    cache = settings.timing_cache if job.target.backend == "tensorrt" else None
     request = {
         "module": MODULES[job.target.backend],
         "model": str(onnx_path),
@@ -79,8 +89,18 @@ def _attempt(onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance
         "profiles": [{name: span.as_json() for name, span in profile.items()} for profile in job.profiles],
         "values": job.shape_values,
         "plugins": job.plugins,
+        "sparse": job.sparse,
+        "workspace": settings.workspace,
+        "version_compatible": settings.version_compatible,
+        "hardware_compatible": settings.hardware_compatible,
+        "timing_cache": cache and {"old": str(cache) if cache.exists() else None, "new": str(scratch.path / "timings")},
     }
     seen = run_child(request, advance)
+    if seen.last("foreign_cache"):
+        raise InputError(f"'{cache}' is not a timing cache of this TensorRT and GPU. Name another with --timing-cache.")
+    if cache and seen.last("built"):
+        with replacing(cache) as draft:
+            shutil.copyfile(scratch.path / "timings", draft)
     if code := seen.last("errno"):
         with writing(engine_path):
             raise OSError(code, os.strerror(code))

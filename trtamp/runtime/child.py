@@ -1,4 +1,4 @@
-"""The only code that imports TensorRT. It runs as a program of its own, because the builder can abort.
+"""Builds an engine. It runs as a program of its own, because the builder can abort.
 
 It reads one job as JSON from standard input. It writes events to standard output, one JSON object a line, as they
 happen, so that the last one tells where an abort came. It imports nothing from trtamp.
@@ -11,6 +11,7 @@ import importlib
 import json
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
@@ -73,6 +74,23 @@ def add_profiles(builder: Any, config: Any, network: Any, job: dict[str, Any]) -
     return True
 
 
+def configure(trt: Any, config: Any, job: dict[str, Any]) -> None:
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    config.clear_flag(trt.BuilderFlag.TF32)  # a layer that the plan keeps in FP32 needs all its bits
+    if job["sparse"]:
+        config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
+    if job["version_compatible"]:
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    if job["workspace"]:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job["workspace"])
+    if hasattr(config, "set_compute_capability"):
+        config.num_compute_capabilities = len(job["capabilities"])
+        for index, capability in enumerate(job["capabilities"]):
+            config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), index)
+    elif job["hardware_compatible"]:
+        config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
+
+
 def build(job: dict[str, Any]) -> None:
     trt = importlib.import_module(job["module"])
     logger = make_logger(trt)
@@ -93,22 +111,25 @@ def build(job: dict[str, Any]) -> None:
         return
     emit(parsing=None)
     config = builder.create_builder_config()
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    config.clear_flag(trt.BuilderFlag.TF32)  # a layer that the plan keeps in FP32 needs all its bits
-    if hasattr(config, "set_compute_capability"):
-        config.num_compute_capabilities = len(job["capabilities"])
-        for index, capability in enumerate(job["capabilities"]):
-            config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), index)
+    configure(trt, config, job)
     if not add_profiles(builder, config, network, job):
         return
-    engine = builder.build_serialized_network(network, config)
-    if engine is not None:
-        try:
-            with open(job["engine"], "wb") as file:
-                file.write(engine)
-        except OSError as error:
-            emit(errno=error.errno)
+    timings = job["timing_cache"]
+    if timings:
+        cache = config.create_timing_cache(Path(timings["old"]).read_bytes() if timings["old"] else b"")
+        if cache is None or not config.set_timing_cache(cache, False):
+            emit(foreign_cache=True)
             return
+    engine = builder.build_serialized_network(network, config)
+    if engine is None:
+        return
+    try:
+        Path(job["engine"]).write_bytes(engine)
+        if timings:
+            Path(timings["new"]).write_bytes(config.get_timing_cache().serialize())
+    except OSError as error:
+        emit(errno=error.errno)
+    else:
         emit(built=True)
 
 

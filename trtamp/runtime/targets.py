@@ -5,16 +5,19 @@ from __future__ import annotations
 import importlib.util
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trtamp.errors import InputError, MachineError, one_line, require_choice
+from trtamp.runtime.child import find_gpu
 from trtamp.runtime.process import run_child
+from trtamp.runtime.settings import BuildSettings
 
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
 OLDEST_TENSORRT = (10, 3)
 
 LEAST_CAPABILITY = {"fp16": 70, "bf16": 80, "int8": 70, "fp8": 89, "int4": 80}
+OLDEST_COMPATIBLE_GPU = 80
 _JETSONS = {72, 87}
 JETSON_OPSET = 20
 """The newest opset that JetPack 6's TensorRT 10.3 documents."""
@@ -36,6 +39,18 @@ class Target:
     capabilities: tuple[int, ...]
     chosen: bool
     """False where `capabilities` is merely every GPU that the backend knows."""
+    present: int | None = None
+    """The capability of this machine's GPU."""
+    settings: BuildSettings = field(default_factory=BuildSettings)
+
+    @property
+    def runs_here(self) -> bool:
+        return self.present in self.capabilities
+
+    @property
+    def notes(self) -> list[str]:
+        unused = self.backend == "rtx" and self.settings.timing_cache is not None
+        return ["TensorRT-RTX times no kernels, so it has no use for --timing-cache."] * unused
 
     def for_types(self, types: Iterable[str]) -> tuple[int, ...]:
         types = list(types)
@@ -73,6 +88,10 @@ def require_types(capabilities: Iterable[int], types: Iterable[str]) -> None:
             )
 
 
+def has_gpu() -> bool:
+    return find_gpu() is not None
+
+
 def is_installed(backend: str) -> bool:
     return importlib.util.find_spec(MODULES[backend]) is not None
 
@@ -88,7 +107,7 @@ def examine(backend: str) -> Installation:
     )
 
 
-def choose_target(backend: str | None, gpus: tuple[int, ...]) -> Target:
+def choose_target(backend: str | None, gpus: tuple[int, ...], settings: BuildSettings | None = None) -> Target:
     """Neither backend loads the other's engines, so one never silently stands in for the other."""
     backend = backend or ("tensorrt" if is_installed("tensorrt") else "rtx")
     require_choice("backend", backend, MODULES)
@@ -100,6 +119,7 @@ def choose_target(backend: str | None, gpus: tuple[int, ...]) -> Target:
     if found.problem or not found.version:
         raise MachineError(f"{title} is installed but unusable: {found.problem}. Install it again, {elsewhere}.")
     present = () if found.gpu_capability is None else (found.gpu_capability,)
+    settings = settings or BuildSettings()
     if backend == "tensorrt":
         if not present:
             raise MachineError(
@@ -108,11 +128,20 @@ def choose_target(backend: str | None, gpus: tuple[int, ...]) -> Target:
             )
         if gpus not in ((), present):
             raise InputError(f"TensorRT builds only for the GPU present, sm{present[0]}. Drop --gpu, {elsewhere}.")
-        return Target(backend, found.version, present, chosen=True)
-    if strangers := [each for each in gpus or present if each not in found.capabilities]:
+        if settings.hardware_compatible and present[0] < OLDEST_COMPATIBLE_GPU:
+            raise MachineError(f"--hardware-compatible needs sm80 or later, and this GPU is sm{present[0]}. Drop it.")
+        return Target(backend, found.version, present, True, present[0], settings)
+    if settings.version_compatible:
+        raise InputError(
+            "TensorRT-RTX has no lean runtime, so no --version-compatible. Drop it, or use --backend tensorrt."
+        )
+    if settings.hardware_compatible and gpus:
+        raise InputError("--hardware-compatible builds for every GPU from sm80 on. Drop it, or drop --gpu.")
+    wanted = () if settings.hardware_compatible else gpus or present
+    if strangers := [each for each in wanted if each not in found.capabilities]:
         raise (InputError if gpus else MachineError)(
             f"TensorRT-RTX cannot target sm{strangers[0]}, only {', '.join(gpu_names(found.capabilities))}. Name one "
-            "of "
-            f"those with --gpu, install `tensorrt` on a machine with that GPU, {elsewhere}."
+            f"of those with --gpu, install `tensorrt` on a machine with that GPU, {elsewhere}."
         )
-    return Target(backend, found.version, gpus or present or found.capabilities, chosen=bool(gpus or present))
+    every = tuple(each for each in found.capabilities if each >= OLDEST_COMPATIBLE_GPU * settings.hardware_compatible)
+    return Target(backend, found.version, wanted or every, bool(wanted), found.gpu_capability, settings)

@@ -24,7 +24,7 @@ _TRIALS_FOR_16_BITS = 24
 _STEERING_TRIALS = 4
 _MARGIN = 0.85  # aims below the tolerance, so that other samples pass too
 _HOLE = 0.002  # what breaking a chain of 8-bit layers costs, as a share of all the work
-_REASON = "widened to meet the tolerance"
+FOR_THE_TOLERANCE = "widened to meet the tolerance"
 _TOO_LITTLE = "so little could stay in 8 bits within the tolerance that FP16 is as fast"
 
 Judge = Callable[[Plan], Verification]
@@ -46,6 +46,11 @@ class Outcome:
     widened: Widened
 
 
+@dataclass(frozen=True)
+class _Judged(Outcome):
+    verification: Verification
+
+
 class Search:
     def __init__(
         self, planner: Planner, judges: Judges, own_noise: Callable[[], Mapping[str, float]], give_up: bool
@@ -56,16 +61,20 @@ class Search:
         self._given: Widened = {}
         self._work = planner.quantization.sites.work
 
-    def settle(self, given: Widened) -> Outcome:
-        """If nothing passes, the outcome is the widest plan that the pins allow."""
+    def settle(self, given: Widened, guess: Widened) -> Outcome:
+        """`guess` is an earlier search's result. If nothing passes, the outcome is the widest that the pins allow."""
         self._given, held_out = given, self._judges.held_out
+        if guess:
+            to_fp32 = frozenset(name for name, each in guess.items() if each.type == "fp32")
+            if self._passes(held_out, frozenset(guess), to_fp32):
+                return self._attempt(held_out, frozenset(guess), to_fp32)
         first = self._attempt(held_out)
-        if first.verification.passed is not False:  # type: ignore[union-attr]
+        if first.verification.passed is not False:
             return first
         layers = self._planner.quantization.sites.layers
         free = [node for node in self._planner.facts.signatures if node not in self._planner.pinned]
         quantized = frozenset(node.name for node in free if first.plan.nodes[node.name].quantizers)
-        to_fp32: Names = frozenset()
+        to_fp32 = frozenset()
         if not self._passes(held_out, quantized):
             everything = frozenset(node.name for node in free)
             if not self._passes(held_out, quantized, everything):
@@ -127,23 +136,21 @@ class Search:
         return self._judges.probing(plan.replace(nodes=alone, io_type=None)).noise
 
     def _excess(self, judge: Judge, to_float: Names, to_fp32: Names) -> float:
-        verification = self._attempt(judge, to_float, to_fp32).verification
-        return verification.excess if verification else 0.0
+        return self._attempt(judge, to_float, to_fp32).verification.excess
 
     def _passes(self, judge: Judge, to_float: Names, to_fp32: Names = frozenset()) -> bool:
-        verification = self._attempt(judge, to_float, to_fp32).verification
-        return verification is not None and bool(verification.passed)
+        return bool(self._attempt(judge, to_float, to_fp32).verification.passed)
 
     def _attempt(
-        self, judge: Judge, to_float: Names = frozenset(), to_fp32: Names = frozenset(), reason: str = _REASON
-    ) -> Outcome:
+        self, judge: Judge, to_float: Names = frozenset(), to_fp32: Names = frozenset(), reason: str = FOR_THE_TOLERANCE
+    ) -> _Judged:
         widened = dict.fromkeys(to_float, Decision(type="fp16", reason=reason))
-        widened |= {**self._given, **dict.fromkeys(to_fp32, Decision(type="fp32", reason=_REASON))}
+        widened |= {**self._given, **dict.fromkeys(to_fp32, Decision(type="fp32", reason=FOR_THE_TOLERANCE))}
         plan = self._planner.plan(widened)
         known = (found for by, earlier, found in self._judged if by is judge and _same_types(earlier, plan))
         if (verification := next(known, None)) is None:
             self._judged.append((judge, plan, verification := judge(plan)))
-        return Outcome(plan, verification, widened)
+        return _Judged(plan, verification, widened)
 
 
 def _same_types(one: Plan, other: Plan) -> bool:

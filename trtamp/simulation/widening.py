@@ -109,7 +109,9 @@ def _dequantize_weight(node: Node, exported: set[str]) -> bool:
     axis, block = node.attrs.get("axis", 1), node.attrs.get("block_size")
     if not -integers.ndim <= axis < integers.ndim and (block or scale.size > 1):
         return False
-    if not integers.ndim or (integers.shape[axis] % block if block else scale.size > 1 and scale.size != integers.shape[axis]):
+    if not integers.ndim or (
+        integers.shape[axis] % block if block else scale.size > 1 and scale.size != integers.shape[axis]
+    ):
         return False
     axis = axis if block or scale.size > 1 else 0
     values = numerics.dequantize(integers, numerics.along(scale, axis, integers.ndim, block))

@@ -37,7 +37,9 @@ def run(arguments: Arguments) -> Answer:
         counts = f"{first.candidate.infinities:,} infinities and {first.candidate.nans:,} NaN"
         rows.append(("First non-finite", f"{first.tensor}, made by {first.node} ({first.op}): {counts}"))
     if fault := found.engine_fault:
-        rows.append(("TensorRT", f"the engine parts from its graph at {fault.node} ({fault.op}): {decibel_text(fault.sqnr_db)}"))
+        rows.append(
+            ("TensorRT", f"the engine parts from its graph at {fault.node} ({fault.op}): {decibel_text(fault.sqnr_db)}")
+        )
     rows += [("Traced on", ", ".join(found.traced_samples)), *(("Note", note) for note in found.notes)]
     rows += [("Reproduction", arguments["reproduce"])] if "reproduce" in arguments and found.suspects else []
     parts = [_table(listed)] * bool(every or abnormal) + [as_text(rows), _suspects(found)]
@@ -66,7 +68,9 @@ def _cure(found: Diagnosis) -> str:
     if found.cure is None:
         return "No set of layers cures it. Check that the candidate has the source's outputs, and types that hold them."
     nodes, verdict = counted(len(found.cure.keep), "node"), found.cure.verification
-    lines = [f"Cure: with {nodes} taken from the source, it is within tolerance on {counted(verdict.samples, 'sample')}."]
+    lines = [
+        f"Cure: with {nodes} taken from the source, it is within tolerance on {counted(verdict.samples, 'sample')}."
+    ]
     return "\n".join(map(printable, [*lines, *output_rows(verdict), "", shlex.join(found.cure.flags)]))
 
 
@@ -76,7 +80,9 @@ def _table(rows: Iterable[TensorRow]) -> str:
     def cells(row: TensorRow) -> list[object]:
         sides = (row.fp32, row.candidate)
         values = [" / ".join(f"{getattr(side, name):.4g}" for side in sides) for name in row.ratios]
-        ratios = " ".join(f"{'-' if each is None else f'{each:.3f}'}{'*' * (name in row.marked)}" for name, each in row.ratios.items())
+        ratios = " ".join(
+            f"{'-' if each is None else f'{each:.3f}'}{'*' * (name in row.marked)}" for name, each in row.ratios.items()
+        )
         counts = [" / ".join(str(getattr(side, name)) for side in sides) for name in ("zeros", "nans", "infinities")]
         levels = map(decibel_text, (row.own_db, row.total_db))
         return ["!" * row.abnormal, row.tensor, row.op, row.type, row.size, *values, ratios, *counts, *levels]

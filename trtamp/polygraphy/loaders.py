@@ -1,0 +1,46 @@
+"""Lazy loaders in Polygraphy's manner: nothing happens until one is called or iterated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from polygraphy.backend.base import BaseLoader
+
+from trtamp.data.decoding import Decoding
+from trtamp.data.layout import Feed
+from trtamp.data.samples import Data
+from trtamp.files import PathLike
+from trtamp.graph.loading import ModelSource, load_model
+from trtamp.pipeline.compiling import compile
+from trtamp.pipeline.preparing import Inputs
+from trtamp.reporting.folder import Result
+
+
+class CompiledModel(BaseLoader):
+    """Compiles when it is called. `model` may be another loader, and `options` are those of `trtamp.compile`."""
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        self._model, self._options = model, options
+
+    def call_impl(self) -> Result:
+        return compile(self._model() if callable(self._model) else self._model, **self._options)
+
+
+class DataFromFiles:
+    """Anything that `--data` takes, as a data loader for `Comparator.run`."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        data: Data,
+        *,
+        samples: int | None = None,
+        preprocess: str | None = None,
+        tokenizer: PathLike | None = None,
+    ) -> None:
+        self._model, self._data, self._limit, self._decoding = model, data, samples, Decoding(preprocess, tokenizer)
+
+    def __iter__(self) -> Iterator[Feed]:
+        inputs = Inputs(load_model(self._model), self._decoding)
+        return (batch.feed for batch in inputs.tried(inputs.read(self._data, self._limit)))
