@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtamp.graph.layers import Layer
 from trtamp.graph.model import Model, Node, producer
 from trtamp.graph.operators import output_axis
 from trtamp.numerics import FP32
@@ -24,6 +25,11 @@ def has_sparse_layers(model: Model) -> bool:
         for node in model.nodes()
         for slot in {"Conv": (1,), "Gemm": (0, 1), "MatMul": (0, 1)}.get(node.kind, ())
     )
+
+
+def gains_from_sparsity(layer: Layer) -> bool:
+    """Sparse tensor cores take ungrouped layers, with inputs in sixteens and outputs in eights."""
+    return layer.groups == 1 and layer.channels % 16 == 0 and layer.outputs % 8 == 0
 
 
 def summed_axis(node: Node, slot: int = 1) -> int:

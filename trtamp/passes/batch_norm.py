@@ -2,46 +2,90 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 import numpy as np
 
 from trtamp.graph.model import Builder, Model, Node, producer
-from trtamp.graph.operators import output_axis
-from trtamp.numerics import FP32, along
+from trtamp.graph.rewiring import (
+    WEIGHTED,
+    drop_detached,
+    hand_result_to_producer,
+    is_private,
+    is_training,
+    output_channels,
+    over_weight,
+    set_constant,
+)
+from trtamp.numerics import FP32
+
+Affine = tuple[np.ndarray, np.ndarray]
+"""a and c, with norm(x) = a*x + c."""
 
 
 def fold_batch_norms(model: Model, spare: Container[str] = ()) -> int:
     """Returns how many were folded. Nodes named in `spare` stay.
 
     One also stays if it is training, if a parameter is not constant, or if the tensor before it has another reader
-    or is an output. A weight that other nodes share is copied.
+    or is an output. A weight that other nodes share is copied. The layer's bias may be an Add of its own.
     """
-    builder, exported = Builder(model), model.exported()
-    folded = set()
+    builder, exported, folded = Builder(model), model.exported(), 0
+    for norm, (a, c), members in constant_norms(model, spare):
+        if not is_private(norm.inputs[0], members, exported):
+            continue
+        layer, adder = norm.inputs[0].inputs[0], None
+        if layer.kind == "Add" and (found := _bias_add(layer, len(a), members, exported)):
+            adder, (layer, slot) = layer, found
+        if not (has_constant_parameters(layer) and _channels_are_outputs(layer) and output_channels(layer) == len(a)):
+            continue
+        if adder:
+            bias = adder.inputs[slot].values
+            set_constant(adder, slot, (a * bias.ravel() + c).astype(FP32).reshape(bias.shape), builder, "bias")
+        weight = layer.inputs[1].values * over_weight(layer, a).astype(FP32)
+        bias = None if adder and layer.operand(2) is None else a * bias_of(layer) + (0 if adder else c)
+        set_parameters(layer, weight, bias, builder)
+        hand_result_to_producer(norm)
+        layer.inherit(norm)
+        folded += 1
+    drop_detached(model)
+    return folded
+
+
+def constant_norms(model: Model, spare: Container[str]) -> Iterator[tuple[Node, Affine, set[Node]]]:
+    """Each BatchNormalization that is a fixed affine map, with the nodes of its graph."""
     for graph in model.graphs():
         members = set(graph.nodes)
-        for norm in graph.nodes:
-            if norm.kind != "BatchNormalization" or norm.name in spare:
-                continue
-            between = norm.inputs[0]
-            layer, affine = producer(between), _affine(norm)
-            alone = len(between.outputs) == 1 and between.name not in exported
-            if layer and layer in members and alone and affine and _fold(layer, *affine, builder):
-                result = norm.outputs[0]
-                norm.inputs.clear()
-                norm.outputs.clear()
-                layer.outputs = [result]
-                layer.inherit(norm)
-                folded.add(norm)
-        graph.nodes = [node for node in graph.nodes if node not in folded]
-    return len(folded)
+        for norm in list(graph.nodes):
+            if norm.kind == "BatchNormalization" and norm.name not in spare and (affine := _affine(norm)):
+                yield norm, affine, members
 
 
-def _affine(norm: Node) -> tuple[np.ndarray, np.ndarray] | None:
-    """a and c with norm(x) = a*x + c."""
+def has_constant_parameters(layer: Node) -> bool:
+    weight = layer.constant(1) if layer.kind in WEIGHTED else None
+    return weight is not None and weight.dtype == FP32 and (layer.operand(2) is None or layer.constant(2) is not None)
+
+
+def bias_of(layer: Node) -> np.ndarray | float:
+    bias = layer.constant(2)
+    return 0.0 if bias is None else bias * layer.attrs.get("beta", 1.0)
+
+
+def set_parameters(layer: Node, weight: np.ndarray, bias: np.ndarray | None, builder: Builder) -> None:
+    set_constant(layer, 1, weight, builder, "weight")
+    if bias is not None:
+        layer.op = "Gemm" if layer.op == "MatMul" else layer.op
+        layer.attrs.pop("beta", None)
+        set_constant(layer, 2, bias.astype(FP32), builder, "bias")
+
+
+def _channels_are_outputs(layer: Node) -> bool:
+    """Only with two axes is a MatMul's last axis the one that BatchNormalization scales."""
+    return layer.op != "MatMul" or len(layer.inputs[1].shape) == len(layer.inputs[0].shape or ()) == 2
+
+
+def _affine(norm: Node) -> Affine | None:
     parameters = [values for slot in range(1, 5) if (values := norm.constant(slot)) is not None and values.ndim == 1]
-    if len(parameters) < 4 or norm.attrs.get("training_mode") or any(each.name for each in norm.outputs[1:]):
+    if len(parameters) < 4 or is_training(norm):
         return None
     gain, offset, mean, variance = (values.astype(np.float64) for values in parameters)
     with np.errstate(all="ignore"):
@@ -49,32 +93,13 @@ def _affine(norm: Node) -> tuple[np.ndarray, np.ndarray] | None:
     return (a, offset - a * mean) if np.isfinite(a).all() else None
 
 
-def _fold(layer: Node, a: np.ndarray, c: np.ndarray, builder: Builder) -> bool:
-    if layer.kind not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
-        return False
-    weight, bias = layer.constant(1), layer.constant(2)
-    if weight is None or weight.dtype != FP32 or (layer.operand(2) is not None and bias is None):
-        return False
-    # Only with two axes is a MatMul's last axis the one that BatchNormalization scales.
-    if layer.op == "MatMul" and (weight.ndim != 2 or len(layer.inputs[0].shape or ()) != 2):
-        return False
-    axis = output_axis(layer)
-    groups = layer.attrs.get("group", 1) if layer.op == "ConvTranspose" else 1
-    if weight.shape[axis] * groups != len(a):
-        return False
-    if layer.op == "ConvTranspose":  # rows are input channels, and each group has its own columns
-        factors = a.reshape(groups, -1).repeat(len(weight) // groups, axis=0)
-        factors = factors.reshape(factors.shape + (1,) * (weight.ndim - 2))
-    else:
-        factors = along(a, axis, weight.ndim)
-    if bias is not None:
-        c = c + a * bias * layer.attrs.get("beta", 1.0)
-    layer.op = "Gemm" if layer.op == "MatMul" else layer.op
-    layer.attrs.pop("beta", None)
-    for slot, values in ((1, weight * factors.astype(FP32)), (2, c.astype(FP32))):
-        old = layer.operand(slot)
-        if old is not None and len(old.outputs) == 1:
-            old.values = values
-        else:
-            layer.set_operand(slot, builder.constant(f"{layer.name}/{('weight', 'bias')[slot - 1]}", values))
-    return True
+def _bias_add(adder: Node, channels: int, members: set[Node], exported: set[str]) -> tuple[Node, int] | None:
+    """The layer to which it adds one constant for each channel, and that constant's slot."""
+    for slot in (0, 1):
+        bias, layer = adder.constant(slot), producer(adder.inputs[1 - slot])
+        if bias is None or layer is None or not is_private(adder.inputs[1 - slot], members, exported):
+            continue
+        shape = (channels, *[1] * (len(layer.inputs[1].shape) - 2)) if has_constant_parameters(layer) else None
+        if shape and bias.shape in (shape, (1, *shape)):
+            return layer, slot
+    return None

@@ -9,6 +9,7 @@ from trtamp.graph.inference import infer_types
 from trtamp.graph.model import Model
 from trtamp.passes.attention import move_key_scales
 from trtamp.passes.batch_norm import fold_batch_norms
+from trtamp.passes.batch_norm_forward import fold_batch_norms_forward
 from trtamp.passes.constants import fold_constants
 
 
@@ -19,4 +20,5 @@ def clean_up(model: Model, spare: Container[str] = ()) -> None:
         infer_types(model)
     fold_batch_norms(model, spare)
     if not has_quantizers(model):  # its scales are for the tensors as they are
+        fold_batch_norms_forward(model, spare, for_narrow_types=True)
         move_key_scales(model)

@@ -1,4 +1,4 @@
-"""Changes to a model's interface, made only when the user asks."""
+"""Ends a graph at tensors of the user's choice."""
 
 from __future__ import annotations
 
