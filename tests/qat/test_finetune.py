@@ -1,0 +1,222 @@
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import pytest
+from kit import convnet, mlp, model, noise, normal, run, sqnr, types, weight, weights
+
+import trtamp
+from trtamp import InputError, MachineError, ToleranceError
+from trtamp.cli import main
+from trtamp.graph.loading import load_model
+from trtamp.graph.sparsity import has_sparse_layers
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def finetune(source, data, output=None, **options):
+    return trtamp.finetune(source, output, data=data, **{"engine": False, "steps": 12, "tolerance": "none", **options})
+
+
+def kept(source, result):
+    """In dB, on samples that took no part."""
+    feed = noise(source, 512)
+    return sqnr(run(source, feed)[0], run(result.model, feed)[0])
+
+
+def test_distilling_recovers_what_poor_scales_lose_and_the_plan_replays(torch, tmp_path):
+    source, options = mlp(), {"calibrator": "percentile", "percentile": 90}
+    data = noise(source, 256)
+    start = trtamp.compile(source, precision="int8", data=data, engine=False, tolerance="none", **options)
+    result = finetune(source, data, folder := tmp_path / "out", steps=250, **options)
+    assert types(result) == types(start) and kept(source, result) > kept(source, start) + 10
+    assert (result.verification.data, result.verification.samples) == ("held-out", 64)
+    assert "Trained for 250 steps" in result.summary() and result.calibration.samples == 192
+    assert list(tmp_path.iterdir()) == [folder] and not trtamp.inspect(folder)["altered"]
+    assert trtamp.compile(source, plan=folder / "plan.json", engine=False).model == result.model
+
+
+def test_a_run_that_only_does_harm_gives_the_post_training_result(torch):
+    source = convnet()
+    result = finetune(source, data := noise(source), rate=1e4)
+    assert result.model == trtamp.compile(source, precision="int8", data=data, engine=False, tolerance="none").model
+    assert "improved on nothing" in result.summary()
+
+
+def test_layers_are_widened_where_training_cannot_reach_the_tolerance(torch):
+    result = finetune(source := mlp(), noise(source, 64), tolerance="sqnr=55")
+    assert result.verification.passed and result.manifest.widened and kept(source, result) > 54
+
+
+def classifier():
+    text = "(float[N,32] x) => (float[N,4] y) { h = MatMul(x, a)  r = Relu(h)  s = Gemm(r, b, bias)  y = Softmax(s) }"
+    return model(text, a=weight(32, 32), b=weight(32, 4), bias=np.zeros(4))
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_labels_teach_what_the_float_model_does_not_know(torch, apart):
+    source, x = classifier(), normal(1024, 32)
+    labels = np.where(x[:, 0] > 0, 3, 1)
+    more = {"eval_data": x[512:640], "eval_labels": labels[512:640]} if apart else {}
+    result = finetune(source, x[:512], labels=labels[:512], steps=150, rate=200, tolerance=None, **more)
+    before, after = (np.mean(run(each, {"x": x[640:]})[0].argmax(1) == labels[640:]) for each in (source, result.model))
+    assert before < 0.3 and after > 0.7 and result.verification.passed
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+def test_two_of_four_is_kept_and_recovered_from(torch, precision):
+    source = mlp()
+    x = normal(512, 8) @ weight(8, 32)  # inputs that move together leave something to recover
+    pruned = trtamp.convert(source, prune="2:4").model
+    result = finetune(source, x[:256], precision=precision, sparsity="2:4", steps=200)
+    expected, before, after = (run(each, {"x": x[256:]})[0] for each in (source, pruned, result.model))
+    assert has_sparse_layers(load_model(result.model)) and sqnr(expected, after) > sqnr(expected, before) + 2
+    again = finetune(pruned, x, precision=precision, calibrator="percentile" if precision == "int8" else None, rate=5)
+    stored = [each != 0 for each in weights(again.model).values() if each.shape == (32, 32)]
+    assert len(stored) == 2 and not any(
+        (a & (b == 0)).any() for a, b in zip(stored, weights(pruned).values(), strict=True)
+    )
+
+
+def test_a_result_out_of_tolerance_fails_and_keeps_its_checkpoint(torch, tmp_path):
+    with pytest.raises(ToleranceError, match="Train for longer") as caught:
+        finetune(source := mlp(), noise(source), tmp_path / "out", sparsity="2:4", tolerance=None)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["out.checkpoint.npz", "out.failed"]
+    assert "To train on" in caught.value.__notes__[-1]
+
+
+class Interrupting(trtamp.Progress):
+    @contextmanager
+    def stage(self, name, total=None, unit=""):
+        done = []
+
+        def advance(count):
+            done.append(count)
+            if name == "train" and sum(done) >= 50:
+                raise KeyboardInterrupt
+
+        yield advance
+
+
+def test_an_interrupted_run_resumes_to_the_same_bits(torch, tmp_path):
+    source = convnet()
+    data, options = noise(source), {"calibrator": "percentile", "percentile": 95}
+    with pytest.raises(KeyboardInterrupt):
+        finetune(source, data, tmp_path / "out", progress=Interrupting(), **options)
+    with np.load(checkpoint := tmp_path / "out.checkpoint.npz", allow_pickle=False) as arrays:
+        header = json.loads(arrays["checkpoint.json"].tobytes())
+    assert (header["format_version"], header["step"]) == (1, 6)
+    with pytest.raises(InputError, match="another model, data or options"):
+        finetune(source, noise(source), tmp_path / "out", **options)
+    resumed = finetune(source, data, tmp_path / "out", **options)
+    assert "at step 12" in resumed.summary() and not checkpoint.exists()
+    assert resumed.model == finetune(source, data, **options).model
+
+
+@pytest.mark.parametrize("content", [b"", b"notes", b"PK\x03\x04 cut short"])
+def test_a_file_that_is_no_checkpoint_is_left_alone(torch, tmp_path, content):
+    (path := tmp_path / "mine").write_bytes(content)
+    with pytest.raises(InputError, match="not a trtamp checkpoint"):
+        finetune(source := mlp(), noise(source), checkpoint=path)
+    assert path.read_bytes() == content
+
+
+def test_a_generator_of_varied_lengths_trains_a_model_of_tokens(torch):
+    source = model(
+        """(int64[N,T] ids) => (float[N,32] y) {
+            e = Gather(table, ids)  h = MatMul(e, a)  g = Tanh(h)  p = ReduceMean<axes=[1], keepdims=0>(g)  y = MatMul(p, b) }""",
+        table=normal(50, 32),
+        a=weight(32, 32),
+        b=weight(32, 32),
+    )
+    feeds = ({"ids": np.arange(index, index + 4 * (3 + index % 3)).reshape(4, -1)} for index in range(16))
+    result = finetune(source, feeds, calibrator="percentile", percentile=80)
+    assert result.verification.samples == 16 and "went from" in result.summary()
+
+
+def test_a_fixed_batch_trains(torch):
+    source = trtamp.convert(mlp(), batch=5).model
+    assert "went from" in finetune(source, normal(63, 32), calibrator="percentile", percentile=80).summary()
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        ("[odd] y = Hardmax(h)", "Training has no 'Hardmax', which the model uses in 'odd'"),
+        (
+            "[odd] y = AveragePool<kernel_shape=[1], dilations=[2]>(h)",
+            "no AveragePool with dilations, which the model uses in 'odd'",
+        ),
+        ("y = Dropout(h, ratio, yes)", "convert --test-mode"),
+        ("q = QuantizeLinear(h, ratio)  y = DequantizeLinear(q, ratio)", "already quantized"),
+    ],
+)
+def test_what_cannot_be_trained_is_named_before_training(torch, layer, message):
+    text = f"(float[N,2,32] x) => (float[N,2,32] y) {{ h = MatMul(x, w)  {layer} }}"
+    source, progress = model(text, 19, w=weight(32, 32), ratio=0.5, yes=True), trtamp.Progress()
+    with pytest.raises(InputError, match=message):
+        finetune(source, noise(source), progress=progress)
+    assert "train" not in progress.seconds
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"data": None}, InputError, "Give --data"),
+        ({"data": normal(1, 32)}, InputError, "No sample is left"),
+        ({"steps": 0}, InputError, "--steps is 0"),
+        ({"minutes": float("nan")}, InputError, "--minutes is nan"),
+        ({"sparsity": "1:4"}, InputError, "Choose from 2:4"),
+        ({"plan": "plan.json"}, InputError, "Drop --plan"),
+        ({"eval_labels": [0]}, InputError, "--eval-labels to --eval-data"),
+        ({"labels": [32] * 32}, InputError, "32 classes"),
+        ({"calibrator": "dynamic"}, InputError, "Drop --calibrator dynamic"),
+        ({"device": "abacus"}, InputError, "Unknown device"),
+        ({"device": "cuda:99"}, MachineError, "--device cpu"),
+    ],
+)
+def test_bad_options_name_the_way_out(torch, options, error, message):
+    with pytest.raises(error, match=message):
+        finetune(source := mlp(), **{"data": noise(source), **options})
+
+
+@pytest.mark.rtx
+def test_the_command_ends_in_the_usual_folder(torch, tmp_path, capsys):
+    onnx.save(source := convnet(), path := tmp_path / "model.onnx")
+    np.savez(data := tmp_path / "data.npz", **noise(source))
+    arguments = ["--data", data, "-o", tmp_path / "out", "--epochs", 2, "--backend", "rtx", "--gpu", "sm89", "--json"]
+    assert main(["finetune", str(path), *map(str, arguments)]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert facts["multiply_adds"] == {"int8": 1} and facts["notes"][0].startswith("Trained for 6 steps")
+    assert {"model.onnx", "model.engine", "plan.json", "calibration.json"} <= set(facts["files"])
+
+
+@pytest.mark.gpu
+def test_training_on_a_gpu_learns_too(torch):
+    if not torch.cuda.is_available():
+        pytest.skip("this build of PyTorch has no CUDA")
+    source = convnet()
+    assert (
+        "went from" in finetune(source, noise(source), device="cuda", calibrator="percentile", percentile=90).summary()
+    )
+
+
+def test_without_pytorch_the_rest_works_and_finetune_says_how_to_get_it(tmp_path):
+    onnx.save(source := mlp(), tmp_path / "model.onnx")
+    np.savez(tmp_path / "data.npz", **noise(source))
+    code = """if True:
+        import sys
+        from trtamp.cli import main
+        assert main("convert model.onnx -o copy.onnx --fold-bn".split()) == 0
+        assert main("compile model.onnx --data data.npz -o out --no-engine".split()) == 0
+        assert "torch" not in sys.modules
+        sys.modules["torch"] = None
+        sys.exit(main("finetune model.onnx --data data.npz -o out".split()))"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 3 and done.stderr.endswith("Run: pip install 'trtamp[qat]'\n")

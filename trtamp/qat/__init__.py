@@ -1,0 +1,16 @@
+"""Quantization-aware training of an ONNX graph, on PyTorch. `trtamp.finetune` is the form with its own loop."""
+
+import importlib.util
+
+from trtamp.errors import MachineError
+
+if importlib.util.find_spec("torch") is None:
+    raise MachineError("Training needs PyTorch, which is not installed. Run: pip install 'trtamp[qat]'")
+
+from trtamp.qat.config import Config
+from trtamp.qat.exporting import export, trained_plan
+from trtamp.qat.network import Network, State
+from trtamp.qat.preparing import prepare
+from trtamp.qat.scheduler import Scheduler
+
+__all__ = ["Config", "Network", "Scheduler", "State", "export", "prepare", "trained_plan"]
