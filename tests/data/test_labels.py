@@ -63,6 +63,9 @@ def test_rows_that_name_files_are_matched_by_name(tmp_path, text):
 def test_a_list_of_class_names_numbers_the_folders(tmp_path):
     samples = folder(tmp_path, 4, {"cat/a.npy": 3, "n02/a.npy": 1})
     assert from_text(tmp_path, "ant\nn02 bee, wasp\ndog\nCat\n", samples) == [3, 1]
+    (tmp_path / "titled.txt").write_text("My animals\nant\nn02\ndog\ncat\n")
+    with pytest.raises(trtamp.InputError, match="lists 5 classes, and the model has 4"):
+        read_labels(tmp_path / "titled.txt", samples, False, scores)
 
 
 @pytest.mark.parametrize(

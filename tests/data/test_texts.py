@@ -48,6 +48,7 @@ def rows(samples):
         ("a.csv", ',review,label\n0,a good film,1.0\n1,"bad,\nvery bad",0.0\n2,"""good"" film",1.0\n'),
         ("a.tsv", TSV),
         ("a.txt", TSV),
+        ("a.tsv", CSV.removeprefix("text,label\n")),
         ("a.tsv", "sentence\tlabel\n" + TSV.replace('"good" film', '"""good"" film"')),
         ("a.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\n")),
         ("a.json", "[\n" + JSONL.strip().replace("\n", ",\n") + "]"),

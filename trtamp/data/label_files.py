@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -10,10 +11,11 @@ import numpy as np
 
 from trtamp.data.catalog import LABEL_NAMES, Catalog
 from trtamp.data.listing import stem_of, suffix_of
-from trtamp.data.sheets import Row, Sheet, is_number, read_lines, read_sheet
+from trtamp.data.sheets import Row, Sheet, is_number, plain_name, read_lines, read_sheet
 from trtamp.errors import InputError, suggestion
 
 _LABEL_COLUMNS = (*LABEL_NAMES, "class_index", "label_id", "category")
+_LIST_TITLES = ("label", "labels", "class", "classes", "classname", "name", "names")
 
 
 def class_number(text: str) -> int | None:
@@ -24,11 +26,16 @@ def class_number(text: str) -> int | None:
     return int(value) if value.is_integer() and 0 <= value < 2**31 else None
 
 
-def read_label_file(path: Path, catalog: Catalog) -> tuple[np.ndarray, bool]:
-    """The labels, and whether only their order ties them to the samples."""
+def read_label_file(path: Path, catalog: Catalog, widths: list[int]) -> tuple[np.ndarray, bool]:
+    """The labels, and whether only their order ties them to the samples. `widths` are the model's class counts."""
     lines = _class_list(path)
     if lines is not None:
-        return _by_class_name(path, lines, catalog), False
+        labels = _by_class_name(path, lines, catalog)
+        if any(widths) and len(lines) not in widths:  # one line too many or too few shifts all after it
+            raise InputError(
+                f"'{path}' lists {len(lines)} classes, and the model has {max(widths)}. List each once, with no title."
+            )
+        return labels, False
     sheet = read_sheet(path, _LABEL_COLUMNS, spaces=True)
     rows, head = list(sheet.rows()), sheet.head
     if len(rows) == 1 and sheet.header is None and all(map(is_number, rows[0].cells)):  # all on one line
@@ -44,12 +51,13 @@ def read_label_file(path: Path, catalog: Catalog) -> tuple[np.ndarray, bool]:
 
 
 def _class_list(path: Path) -> list[str] | None:
-    """The lines of a file in which no line has a class number."""
+    """The lines of a file in which most lines have no number."""
     sheet = read_sheet(path, ()) if suffix_of(path.name) == ".json" else read_lines(path)
     lines = [row.cells[0] for row in sheet.rows() if len(row.cells) == 1]
     cells = (line.translate(str.maketrans(',;|"{}:', "       ")).split() for line in lines)
     numbered = sum(any(map(is_number, each)) for each in cells)
-    return lines if 2 * numbered < len(lines) - 1 else None
+    names = lines[1:] if lines and plain_name(lines[0]) in _LIST_TITLES else lines
+    return names if 2 * numbered < len(lines) - 1 else None
 
 
 def _label_column(sheet: Sheet) -> int:
@@ -80,11 +88,11 @@ def _by_file(path: Path, rows: list[Row], columns: list[int], labels: np.ndarray
     missing, depth = files[0], max(name.count("/") for name in files) + 1
     keys: list[Callable[[str], str]] = [lambda name: "/".join(name.split("/")[-depth:]), os.path.basename, stem_of]
     for key in keys:
-        wanted = list(map(key, files))
+        wanted = [key(_folded(name)) for name in files]
         for column in columns:
             table: dict[str, set[int]] = {}
             for row, label in zip(rows, labels.tolist(), strict=True):
-                table.setdefault(key(row.cells[column].replace("\\", "/")), set()).add(label)
+                table.setdefault(key(_folded(row.cells[column])), set()).add(label)
             unlabelled = [name for name, each in zip(files, wanted, strict=True) if len(table.get(each, ())) != 1]
             if not unlabelled and len(set(wanted)) == len(wanted):
                 return np.array([min(table[each]) for each in wanted], np.int64)
@@ -102,13 +110,12 @@ def _by_class_name(path: Path, lines: list[str], catalog: Catalog) -> np.ndarray
     indices: dict[str, set[int]] = {}
     words: dict[str, set[int]] = {}
     for index, line in enumerate(lines):
-        indices.setdefault(line.lower(), set()).add(index)
-        words.setdefault(line.lower().partition(" ")[0].rstrip(",:"), set()).add(index)
+        indices.setdefault(_folded(line).lower(), set()).add(index)
+        words.setdefault(_folded(line).lower().partition(" ")[0].rstrip(",:"), set()).add(index)
     indices, found = words | indices, {}
     for name in dict.fromkeys(own):
-        matches = next(
-            (indices[part] for part in [name.lower(), *name.lower().split("/")[::-1]] if part in indices), set()
-        )
+        own_name = _folded(name).lower()
+        matches = next((indices[part] for part in [own_name, *own_name.split("/")[::-1]] if part in indices), set())
         if len(matches) != 1:
             raise InputError(
                 f"'{path}' has {len(matches)} lines for the class {name!r}. List each of the model's classes once, in "
@@ -116,3 +123,8 @@ def _by_class_name(path: Path, lines: list[str], catalog: Catalog) -> np.ndarray
             )
         found[name] = min(matches)
     return np.array([found[name] for name in own], np.int64)
+
+
+def _folded(name: str) -> str:
+    """macOS stores accents apart from their letters, and Windows turns its slashes."""
+    return unicodedata.normalize("NFC", name).replace("\\", "/")

@@ -48,7 +48,7 @@ def read_labels(source: Any, samples: Samples, may_be_longer: bool, run: Run | N
     if isinstance(source, str) and source in ("folders", "filenames", "column") and not os.path.isfile(source):
         labels, by_order = _named(source, catalog, widths), False
     elif isinstance(source, str | os.PathLike) and suffix_of(os.fspath(source)) not in (".npy", ".npz"):
-        labels, by_order = read_label_file(Path(source), catalog)
+        labels, by_order = read_label_file(Path(source), catalog, widths)
     else:
         labels = _from_array(source)
     if by_order and catalog.unordered:

@@ -80,7 +80,7 @@ def read_sheet(path: Path, known: Collection[str], has_header: bool | None = Non
         return _json_sheet(path)
     dialects = [_Dialect(each, quoted) for each in _DELIMITERS for quoted in (True, False) if quoted or each == "\t"]
     dialects += [_Dialect(" ", True)] if spaces else []
-    dialect = _choose(path, dialects[:2] if suffix == ".tsv" and not spaces else dialects, known)
+    dialect = _choose(path, dialects, known)
     head = list(itertools.islice(dialect.table(path, known), _HEAD))
     if has_header is None:
         has_header = bool(head) and _starts_with_header(path, head, known)
@@ -129,7 +129,7 @@ class _Dialect(NamedTuple):
 
 def _choose(path: Path, dialects: list[_Dialect], known: Collection[str]) -> _Dialect:
     """The one that divides every row into the same cells."""
-    scores, errors = {}, []
+    scores, errors, is_tsv = {}, [], suffix_of(path.name) == ".tsv"
     for dialect in dialects:
         first = None
         try:
@@ -139,13 +139,15 @@ def _choose(path: Path, dialects: list[_Dialect], known: Collection[str]) -> _Di
             if first and len(first.cells) > 1:
                 scores[dialect] = (_names_any(first, known), dialect.delimiter == "\t", sum(1 for _ in rows))
         except InputError as error:
+            if is_tsv and dialect.delimiter != "\t":
+                continue
             errors.append((bool(first and len(first.cells) > 1), bool(first and _names_any(first, known)), error))
     if errors and not scores:
         divided, _, complaint = max(errors, key=lambda each: each[:2])
         if divided or suffix_of(path.name) == ".csv":
             raise complaint
     if not scores:  # one column; reading it with the usual delimiter will show any row that has more
-        return _Dialect("\t", False) if errors or suffix_of(path.name) == ".tsv" else _Dialect(",", True)
+        return _Dialect("\t", False) if errors or is_tsv else _Dialect(",", True)
     best = [dialect for dialect, score in scores.items() if score == max(scores.values())]
     if len(rivals := {each.delimiter for each in best} - {" "}) > 1:
         raise InputError(
@@ -162,14 +164,12 @@ def _starts_with_header(path: Path, head: list[Row], known: Collection[str]) -> 
     columns = zip(first.cells, *(row.cells for row in others), strict=True)
     if tops := [top for top, *cells in columns if any(cells) and all(map(is_number, filter(None, cells)))]:
         return not any(map(is_number, tops))
-    if len(first.cells) == 1 and "label" in known and "text" not in known:
-        return False
     if any(is_number(cell) or "." in cell or len(cell.split()) > 3 for cell in first.cells):
         return False
+    advice = "Name them text and label, or add header=yes or header=no to --tokenizer"
     raise InputError(
-        f"Line {first.line} of '{path}' may be data or the columns' names: {listed(first.cells)}. Name the columns "
-        "text "
-        "and label, or add header=yes or header=no to --tokenizer."
+        f"Line {first.line} of '{path}' may be data or the columns' names: {listed(first.cells)}. "
+        f"{advice if 'text' in known else 'Give one class number in each row, under the name label'}."
     )
 
 
@@ -201,9 +201,8 @@ def _lines(path: Path) -> Iterator[str]:
 def _json_sheet(path: Path) -> Sheet:
     """Each value is an object, a list of cells or one cell. In a JSON list, an entry's number stands for its line."""
     lines = read_lines(path)
-    is_list = suffix_of(path.name) == ".json" and any(
-        row.cells[0][0] == "[" for row in itertools.islice(lines.rows(), 1)
-    )
+    first = next((text for _, (text,) in lines.rows()), "")
+    is_list = first == "[" or first.startswith("[" if suffix_of(path.name) == ".json" else "[{")
     entries = list(enumerate(_parsed(read_text(path, "file"), f"'{path}'"), 1)) if is_list else []
 
     def values() -> Iterator[tuple[int, Any]]:
