@@ -41,11 +41,13 @@ class Document(Record):
         where = f"The {cls.kind} '{origin}'"
         try:
             fields = json.loads(text, object_pairs_hook=_without_repeats)
+            if "\\ud" in text.lower():  # half of a surrogate pair is valid JSON, and could not be written again
+                json.dumps(fields, ensure_ascii=False).encode()
         except (ValueError, RecursionError) as error:
             raise InputError(f"{where} is not valid JSON: {one_line(error)}. Repair it or make it again.") from error
         if not isinstance(fields, dict) or fields.pop("format", None) != f"trtamp.{cls.kind}":
             raise InputError(f"'{origin}' is not a trtamp {cls.kind}. Check the path.")
-        if str(version := fields.pop("format_version", None)) != str(cls.version):
+        if (version := fields.pop("format_version", None)) not in (cls.version, str(cls.version)):
             raise InputError(
                 f"{where} has format version {version!r}, and this trtamp reads version {cls.version}. Upgrade trtamp."
             )
@@ -53,7 +55,7 @@ class Document(Record):
             return cls.model_validate(fields)
         except ValidationError as error:
             first = error.errors()[0]
-            place = " > ".join(map(str, first["loc"]))
+            place = " > ".join(str(part) for part in first["loc"] if part != "constrained-float")
             raise InputError(f"{where} is wrong at {place}: {one_line(first['msg'])}. Correct that entry.") from error
 
 

@@ -117,6 +117,12 @@ def _ordered(span: Range) -> Range:
     return span
 
 
+def _rising(shapes: SeenShapes) -> SeenShapes:
+    if any(len(low) != len(high) or tuple(map(min, low, high)) != low for low, high in shapes.values()):
+        raise ValueError("an input's smallest shape does not lie within its largest")
+    return shapes
+
+
 class Calibration(Document):
     """Statistics of one model on some data, and the INT8 scales chosen from them."""
 
@@ -129,7 +135,7 @@ class Calibration(Document):
     samples: int = 0
     method: str
     percentile: float | None = None
-    shapes: SeenShapes = Field(default_factory=dict)
+    shapes: Annotated[SeenShapes, AfterValidator(_rising)] = Field(default_factory=dict)
     scales: dict[str, Scale] = Field(default_factory=dict)
     ranges: dict[str, Annotated[Range, AfterValidator(_ordered)]] = Field(default_factory=dict)
     histograms: dict[str, Annotated[Histogram, PlainValidator(_unpacked), PlainSerializer(_packed)]] = Field(

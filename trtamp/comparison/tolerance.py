@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,7 +25,6 @@ _VALID = {
     "abs": (0, math.inf),
     "rel": (0, math.inf),
 }
-_ITEM = re.compile(r"(?:(?P<output>.+):)?\s*(?P<measure>[\w-]+)\s*=\s*(?P<value>[^=:]+)", re.DOTALL)
 
 SCORE_KEPT = 0.99
 VALUES_DB = 20.0
@@ -116,13 +114,14 @@ def parse_tolerance(spec: ToleranceSpec, precision: Precision, outputs: Sequence
 
 
 def _parse_item(item: str, text: str) -> tuple[str | None, str, float]:
-    found = _ITEM.fullmatch(item.strip())
-    measure = found["measure"].lower().replace("_", "-") if found else ""
+    output, _, setting = item.rpartition(":")
+    measure, _, number = setting.partition("=")
+    measure = measure.strip().lower().replace("_", "-")
     try:
-        value = float(found["value"]) if found else math.nan
+        value = float(number)
     except ValueError:
         value = math.nan
-    if not found or measure not in _VALID or not math.isfinite(value):
+    if measure not in _VALID or not math.isfinite(value):
         raise InputError(
             f"Cannot read the tolerance {text!r}. Write sqnr=30, cosine=0.999, agreement=0.99, top1-drop=0.005 or "
             "abs=0.01,rel=0.01, each with OUTPUT: before it if you like; or none."
@@ -130,7 +129,7 @@ def _parse_item(item: str, text: str) -> tuple[str | None, str, float]:
     low, high = _VALID[measure]
     if not low <= value <= high:
         raise InputError(f"In the tolerance {text!r}, {measure} must lie between {low} and {high}.")
-    return found["output"] and found["output"].strip(), measure, value
+    return output.strip() or None, measure, value
 
 
 def _measured(measure: str, errors: OutputErrors) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -25,7 +26,7 @@ def generate_samples(inputs: Sequence[Variable], profile: Profile, accepts: Call
     tried = []
     for size in _SIZES_TO_TRY:
         shapes = [_shape(each, size, profile, batched_inputs(inputs)) for each in inputs]
-        if shapes in tried or sum(np.prod(shape, dtype=float) for shape in shapes) > _MAX_ELEMENTS:
+        if shapes in tried or sum(math.prod(shape) for shape in shapes) > _MAX_ELEMENTS:
             continue
         tried.append(shapes)
         if all(map(accepts, _feeds(inputs, shapes))):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from trtamp.data.layout import Feed, batched_inputs, declared_text, fits
 from trtamp.errors import InputError, listed, suggestion
+from trtamp.graph.limits import MAX_ELEMENTS
 from trtamp.graph.model import Variable
 from trtamp.plan import Profile, Shape, ShapeRange, shape_text
 from trtamp.ranges import SeenShapes
@@ -26,8 +28,8 @@ def parse_profiles(specs: ShapeSpecs, inputs: Sequence[Variable]) -> list[Profil
     if isinstance(specs, Mapping):
         specs = [f"{name}:{_as_text(shapes)}" for name, shapes in specs.items()]
     profiles: list[Profile] = []
-    for spec in [specs] if isinstance(specs, str) else specs:
-        name, _, text = spec.rpartition(":")
+    for spec in specs if isinstance(specs, Iterable) and not isinstance(specs, str) else [specs]:
+        name, _, text = str(spec).rpartition(":")
         parts = [part.strip() for part in text.split(",")]
         if not name or len(parts) not in (1, 3) or not all(re.fullmatch(_SHAPE, part) for part in parts):
             raise InputError(f"Cannot read the shape {spec!r}. Write NAME:MIN,OPT,MAX, as in x:1x3x8,4x3x8,32x3x8.")
@@ -51,6 +53,8 @@ def check_profiles(profiles: Iterable[Profile], inputs: Sequence[Variable]) -> N
             raise InputError(f"The shapes {span} do not fit {name!r}, which is {declared_text(by_name[name])}.")
         if not all(low <= usual <= high for low, usual, high in zip(*shapes, strict=True)):
             raise InputError(f"The shapes {span} for {name!r} are out of order. Give MIN, then OPT, then MAX.")
+        if math.prod(span.max) > MAX_ELEMENTS:
+            raise InputError(f"The shapes {span} for {name!r} are past the limit of 2^33 elements. Give smaller ones.")
 
 
 def from_trtexec(smallest: str | None, usual: str | None, largest: str | None) -> list[str]:
@@ -89,6 +93,10 @@ def default_profile(
         low, high = seen.get(name, (variable.shape, variable.shape))
         if low is None or high is None:
             continue
+        if name in seen and not fits(high, variable.shape):
+            raise InputError(
+                f"The calibration saw {name!r} as {list(high)}, and it is {declared_text(variable)}. Calibrate again."
+            )
         sizes = [
             (smallest.get((name, axis), least), most, most)
             for axis, (least, most) in enumerate(zip(low, high, strict=True))
@@ -170,4 +178,7 @@ def _least_accepted(sizes: dict[Axis, int], axes: list[Axis], feed: Feed, accept
 def _as_text(shapes: Any) -> str:
     if isinstance(shapes, str):
         return shapes
-    return ",".join(map(shape_text, shapes if len(shapes) and np.ndim(shapes[0]) else [shapes]))
+    try:
+        return ",".join(map(shape_text, shapes if len(shapes) and np.ndim(shapes[0]) else [shapes]))
+    except (TypeError, ValueError, LookupError):
+        return repr(shapes)  # for the message

@@ -17,11 +17,9 @@ import onnx_graphsurgeon as gs
 from onnx import AttributeProto, helper, numpy_helper
 
 from trtamp.errors import InputError
+from trtamp.graph.limits import check_structure, require_bounded
 from trtamp.graph.model import Model, Names, Node, Variable, walk
 from trtamp.graph.weights import WeightReader
-
-MAX_NESTING = 64
-MAX_NODES = 1_000_000
 
 Scope = ChainMap[str, gs.Tensor]
 Arguments = Mapping[str, AttributeProto]
@@ -29,6 +27,7 @@ Arguments = Mapping[str, AttributeProto]
 
 def import_model(proto: onnx.ModelProto, weights: WeightReader, arrays: Mapping[str, np.ndarray]) -> Model:
     """`arrays` holds weights, by name, that the proto only declares."""
+    check_structure(proto)
     kept = {
         field.name: value
         for field, value in proto.ListFields()
@@ -118,11 +117,7 @@ class _Importer:
 
     def _nodes(self, protos: Sequence[onnx.NodeProto], scope: Scope, arguments: Arguments, depth: int) -> list[Node]:
         self._node_count += len(protos)
-        if depth > MAX_NESTING or self._node_count > MAX_NODES:
-            raise InputError(
-                f"The model is past the limit of {MAX_NESTING} nested subgraphs or functions, or of {MAX_NODES:,} "
-                "nodes once its functions are inlined. Check for a function that calls itself."
-            )
+        require_bounded(depth, self._node_count)  # a graph that is passed to a function may be used many times
         nodes = []
         for proto in _sorted(protos, scope):
             wanted = proto.name or f"{proto.op_type}_{next(filter(None, proto.output), '')}"

@@ -18,6 +18,7 @@ from trtamp.files import PathLike, digest_of, reading
 from trtamp.graph.custom import examine_custom_operators, spell_out_erfc
 from trtamp.graph.importer import import_model
 from trtamp.graph.inference import infer_types
+from trtamp.graph.limits import TOO_DEEP, check_tensor_sizes
 from trtamp.graph.model import Model
 from trtamp.graph.plugin_ops import type_plugin_nodes
 from trtamp.graph.weights import WeightReader
@@ -46,9 +47,10 @@ def load_model(source: ModelSource, libraries: Iterable[PathLike] = ()) -> Model
         type_plugin_nodes(model)
         model = replace(model, opaque=examine_custom_operators(model))
         infer_types(model)
+        check_tensor_sizes(model)
     except TrtampError:
         raise
-    except (ValueError, TypeError, LookupError, RuntimeError) as error:  # it parses, and its fields make no sense
+    except (ValueError, TypeError, LookupError, RuntimeError, DecodeError) as error:  # its fields make no sense
         raise InputError(
             f"The model is damaged, or has names that are not UTF-8 ({type(error).__name__}: {one_line(error, 120)}). "
             "Export or copy it again."
@@ -83,6 +85,8 @@ def _read(source: PathLike) -> tuple[Model, str]:
             with open(path, "rb") as file:
                 proto, arrays = read_model(file)
         except DecodeError as error:
+            if "MaxDepth" in str(error):
+                raise InputError(TOO_DEEP) from error
             raise InputError(
                 f"'{source}' is not an ONNX model, or it is truncated. Export, copy or download it again."
             ) from error

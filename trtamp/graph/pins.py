@@ -61,7 +61,10 @@ def resolve_pins(model: Model, pins: Iterable[Pin]) -> list[tuple[Pin, list[Node
 def _texts(specs: PinSpecs) -> list[str]:
     if isinstance(specs, Mapping):
         return [f"{pattern}={kind}" for pattern, kind in specs.items()]
-    return [specs] if isinstance(specs, str) else list(specs)
+    texts = list(specs) if isinstance(specs, Iterable) and not isinstance(specs, str) else [specs]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"A pin is text such as '/head/*=fp32', not {specs!r}.")
+    return texts
 
 
 def _parse(spec: str, option: str) -> Pin:

@@ -22,9 +22,12 @@ class WeightReader:
         self._folder = folder
         self._allowed = [place.resolve() for place in (folder, links_lead_to) if place]
         self.files: dict[Path, mmap.mmap] = {}
+        self._sparse_elements = 0
 
     def array(self, tensor: onnx.TensorProto) -> np.ndarray:
         try:
+            if min(tensor.dims, default=0) < 0:  # NumPy would take it for "whatever is there"
+                raise ValueError("it has a negative size")
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 return self._external(tensor)
             return numpy_helper.to_array(tensor)
@@ -37,8 +40,12 @@ class WeightReader:
             ) from error
 
     def dense(self, sparse: onnx.SparseTensorProto) -> np.ndarray:
-        if math.prod(sparse.dims) > MAX_SPARSE_ELEMENTS:
-            raise InputError(f"The sparse weight {sparse.values.name!r} is past the limit of 2^31 elements. Split it.")
+        self._sparse_elements += abs(math.prod(sparse.dims))
+        if self._sparse_elements > MAX_SPARSE_ELEMENTS:
+            raise InputError(
+                f"With {sparse.values.name!r}, the sparse weights are past the limit of 2^31 elements. Store them "
+                "dense."
+            )
         values, indices = self.array(sparse.values), self.array(sparse.indices)
         result = np.zeros(tuple(sparse.dims), values.dtype)
         result.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), result.shape)] = values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
@@ -9,25 +10,33 @@ import onnx_graphsurgeon as gs
 
 from trtamp.errors import InputError
 from trtamp.graph.model import Model, Node, Variable, redirect
-from trtamp.graph.operators import OPERATORS, Trait, has
+from trtamp.graph.operators import OPERATORS, OpClass, Trait, has
 from trtamp.graph.session import Session
 from trtamp.numerics import BF16
 
-_GROWING = {"ConstantOfShape", "Expand", "Tile", "Range", "OneHot", "EyeLike", "Pad", "Resize"}
+# Their results' sizes come from values and attributes, and so may be anything.
+_GROWING = {
+    *("ConstantOfShape", "Expand", "Tile", "Range", "OneHot", "EyeLike", "Pad", "Resize", "Upsample", "CenterCropPad"),
+    *("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool", "MaxUnpool", "Col2Im", "AffineGrid", "RoiAlign"),
+    *("DFT", "STFT", "BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix", "ImageDecoder"),
+}
+_REARRANGING = {"Reshape", "Squeeze", "Unsqueeze", "Slice", "Split", "Concat"}
+_VIEWS = ("Identity", "Transpose")
 _NEVER = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Dropout"}
 _SMALL_RESULT = 2**18  # elements
+_ROOM = 2**26  # for all results together, beside a few times the weights
 
 
 def fold_constants(model: Model) -> int:
     """Returns how many nodes were folded.
 
     It leaves Q/DQ, random and custom nodes, a node that makes a graph's output, and a node whose result would be
-    large and larger than its inputs.
+    large and larger than its inputs. It stops before the results together outgrow the model.
     """
     exported = model.exported()
-    folded = 0
+    folded, room = 0, _ROOM + 4 * model.weight_bytes()
     for graph in model.graphs():
-        while ready := _ready(graph, exported):
+        while ready := _ready(graph, exported, room):
             values = _evaluate(model, ready)
             done = {node for node in ready if all(each.name in values for each in node.outputs if each.name)}
             for node in (node for node in ready if node in done):
@@ -38,33 +47,55 @@ def fold_constants(model: Model) -> int:
             graph.nodes = [node for node in graph.nodes if node not in done]
             exported |= {each.name for node in ready if node not in done for each in node.outputs}  # do not retry
             folded += len(done)
+            room -= sum(
+                values[each.name].size for node in done if node.op not in _VIEWS for each in node.outputs if each.name
+            )
     return folded
 
 
-def _ready(graph: gs.Graph, exported: set[str]) -> list[Node]:
+def _ready(graph: gs.Graph, exported: set[str], room: int) -> list[Node]:
+    """Nodes that can be folded together, and make no more than `room` elements."""
     ready = []
-    known: set[str] = set()
+    bounds: dict[str, int] = {}
     for node in graph.nodes:
         pending = [each for each in node.inputs if each.name and not isinstance(each, gs.Constant)]
-        if all(each.name in known for each in pending) and _can_fold(node, exported):
+        if not (all(each.name in bounds for each in pending) and _can_fold(node, exported)):
+            continue
+        sizes = [bounds[each.name] if each.name in bounds else _size(each) or 0 for each in node.inputs if each.name]
+        if (size := _bound(node, sizes)) is not None and size <= room:
             ready.append(node)
-            known.update(each.name for each in node.outputs)
+            room -= 0 if node.op in _VIEWS else size
+            bounds |= {each.name: _size(each) or size for each in node.outputs}
     return ready
 
 
 def _can_fold(node: Node, exported: set[str]) -> bool:
     if node.kind not in OPERATORS or node.bodies or has(node, Trait.RANDOM) or node.op in _NEVER:
         return False
-    if any(each.name in exported or (each.name and each.dtype in (None, BF16)) for each in node.outputs):
-        return False
+    return not any(each.name in exported or (each.name and each.dtype in (None, BF16)) for each in node.outputs)
+
+
+def _bound(node: Node, inputs: list[int]) -> int | None:
+    """At most how many elements it makes from inputs of these sizes. None if that may be too many."""
     size = _size(node.outputs[0])
     if size is None and node.op in _GROWING:
         # Its size may follow from an input that has only just become constant.
-        sizes = [node.constant(slot) for slot in range(len(node.inputs))]
-        if node.op not in ("ConstantOfShape", "Expand") or any(each is None for each in sizes):
-            return False
-        size = math.prod(np.asarray(sizes[-1]).tolist()) * (np.asarray(sizes[0]).size if node.op == "Expand" else 1)
-    return size is None or size <= max(_SMALL_RESULT, sum(_size(each) or 0 for each in node.inputs))
+        values = [node.constant(slot) for slot in range(len(node.inputs))]
+        if node.op not in ("ConstantOfShape", "Expand") or any(each is None for each in values):
+            return None
+        size = math.prod(np.asarray(values[-1]).ravel().tolist()) * (inputs[0] if node.op == "Expand" else 1)
+    elif size is None and (node.op in _REARRANGING or node.op.startswith("Reduce")):
+        size = sum(inputs)
+    elif size is None:
+        size = _broadcast_size(node) or math.prod(max(each, 1) for each in inputs)
+    return size if 0 <= size <= max(_SMALL_RESULT, sum(inputs)) else None
+
+
+def _broadcast_size(node: Node) -> int | None:
+    if OPERATORS[node.kind].op_class is not OpClass.WIDEST or None in map(_size, node.inputs):
+        return None
+    axes = itertools.zip_longest(*(reversed(each.shape) for each in node.inputs), fillvalue=1)
+    return math.prod(map(max, axes))
 
 
 def _size(tensor: gs.Tensor) -> int | None:
@@ -84,7 +115,7 @@ def _evaluate(model: Model, nodes: list[Node]) -> dict[str, np.ndarray]:
             if each.name not in tensors:
                 tensors[each.name] = gs.Constant(each.name, values[each.name])
         source = values.get(node.inputs[0].name) if node.inputs else None
-        if source is not None and node.op in ("Identity", "Transpose"):
+        if source is not None and node.op in _VIEWS:
             values[node.outputs[0].name] = source if node.op == "Identity" else source.transpose(node.attrs.get("perm"))
             continue
         tensors |= {each.name: Variable(each.name, each.dtype) for each in node.outputs if each.name}

@@ -6,7 +6,7 @@ import re
 
 from trtamp.documents import Record
 
-_ROW = re.compile(r"Name: (?P<name>.*?), LayerType: (?P<kind>[^,]*),(?P<operands>.*?)Outputs:(?P<rest>.*)")
+_ROW = re.compile(r"Name: (?>(?P<name>.*?), LayerType: )(?P<kind>[^,]*),(?P<operands>.*?)Outputs:(?P<rest>.*)")
 
 
 class Layer(Record):
