@@ -8,10 +8,9 @@ import numpy as np
 
 from trtamp.comparison.tolerance import Tolerance
 from trtamp.comparison.verifier import Origin
-from trtamp.data.labels import Run, read_labels
+from trtamp.data.labels import read_labels
 from trtamp.data.samples import Samples
 from trtamp.errors import InputError
-from trtamp.numerics import FP32, amp_cast
 from trtamp.pipeline.options import CompileOptions
 from trtamp.pipeline.preparing import Inputs
 from trtamp.plan import Profile
@@ -44,7 +43,7 @@ def gather_evidence(
     held = None if options.eval_data is None else inputs.tried(inputs.read(options.eval_data, limit))
     real = tuple(filter(None, (data, held)))
     needs_labels = any("top1-drop" in limits for limits in tolerance.limits.values())
-    labels = read_labels(options.labels, real[-1], options.samples is not None, _runner(inputs)) if real else None
+    labels = read_labels(options.labels, real[-1], options.samples is not None, inputs.run) if real else None
     if needs_labels and labels is None:
         raise InputError(
             "The tolerance top1-drop needs the true classes, and the data has none that match the model's answers. "
@@ -65,7 +64,3 @@ def gather_evidence(
         )
     observed, verifying = (data, held) if held else data.split()
     return Evidence(real, observed, verifying, "calibration" if verifying.overlaps(observed) else "held-out", labels)
-
-
-def _runner(inputs: Inputs) -> Run:
-    return lambda feed: inputs._session.run({name: amp_cast(array, FP32) for name, array in feed.items()})
