@@ -103,6 +103,11 @@ def test_requests_are_not_joined_where_that_could_change_or_fail_them(compiled, 
         exported(folder, repository, max_batch=2)
 
 
+def test_a_scale_that_is_measured_over_the_batch_is_joined_only_when_asked(compiled, repository):
+    folder = compiled(mlp(), precision="int8", calibrator="dynamic", data={"x": normal(32, 32)}, tolerance="none")
+    assert [exported(folder, repository, max_batch=each)[0]["max_batch_size"] for each in (None, 8)] == [0, 8]
+
+
 def test_a_name_from_the_model_stays_text(compiled, repository):
     source, name = model("(float[N,4] x) => (float[N,4] y) { y = Relu(x) }"), 'é" }\nbackend: "x\\'
     source.graph.output[0].name = source.graph.node[0].output[0] = name

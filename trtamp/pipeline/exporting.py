@@ -136,7 +136,8 @@ def _batch_limit(contract: Contract, simulator: Engine | None, wanted: int | Non
         return 0, None
     most, reason = largest_batch(contract)
     if most and simulator:
-        reason = mixes_samples(simulator, simulator.example(seed=1), simulator.example(seed=2))
+        feeds = simulator.example(seed=1), simulator.example(seed=2)
+        reason = mixes_samples(simulator, *feeds, exactly=wanted is None)
     elif most and wanted is None:
         reason = "the simulator cannot check that its samples are independent; give --max-batch if they are"
     if wanted is None:

@@ -33,10 +33,11 @@ def with_batch(feed: Feed, batched: set[str], size: int) -> Feed:
     return resized(feed, {(name, 0): size for name in batched})
 
 
-def mixes_samples(engine: Engine, first: Feed, second: Feed) -> str | None:
+def mixes_samples(engine: Engine, first: Feed, second: Feed, exactly: bool = True) -> str | None:
     """Why samples must not share a call, or None if these two keep their own answers wherever they stand in one.
 
-    A free first axis may as well be time, or the model may normalise or quantize over the whole batch.
+    A free first axis may as well be time, or the model may normalise or quantize over the whole batch. Unless
+    `exactly`, changes as small as those of 8-bit rounding pass.
     """
     batched = batched_inputs(variables(engine.inputs))
     ranges = [batch_range(profile, batched) for profile in engine.profiles] or [range(1, 3)]
@@ -44,19 +45,19 @@ def mixes_samples(engine: Engine, first: Feed, second: Feed) -> str | None:
     if not (batched and size):
         return "it takes no batch above one"
     ours, theirs = (with_batch(with_batch(feed, batched, 1), batched, size) for feed in (first, second))
-    leading = ours | {name: np.concatenate([ours[name][:1], theirs[name][1:]]) for name in batched}
-    trailing = ours | {name: np.concatenate([theirs[name][1:], ours[name][:1]]) for name in batched}
+    mixed = ours | {name: np.concatenate([ours[name][:1], theirs[name][1:]]) for name in batched}
     try:
-        answers = [engine.infer(feed) for feed in (leading, trailing)]
+        answers = [engine.infer(feed) for feed in (ours, mixed, ours | {name: theirs[name] for name in batched})]
         alone = engine.infer(with_batch(ours, batched, 1)) if any(1 in each for each in ranges) else None
     except InputError:
         return f"it fails on a batch of {size}"
     for name in engine.outputs:
-        front, back = (each[name] for each in answers)
-        if front.shape[:1] != (size,) or front.shape != back.shape or (alone and alone[name].shape[:1] != (1,)):
+        own, both, other = (each[name] for each in answers)
+        if any(each.shape[:1] != (size,) for each in (own, both, other)) or (alone and alone[name].shape[:1] != (1,)):
             return f"the first axis of {name!r} is not the batch"
-        same = _close(front[0], back[-1], _SAME_SHAPES) and _close(front[-1], back[0], _SAME_SHAPES)
-        if not same or (alone and not _close(front[0], alone[name][0], _OTHER_SHAPES)):
+        pairs = [(own[0], own[-1]), (own[0], both[0]), (other[-1], both[-1])]
+        same = all(_close(*pair, _SAME_SHAPES if exactly else _OTHER_SHAPES) for pair in pairs)
+        if not same or (alone and not _close(own[0], alone[name][0], _OTHER_SHAPES)):
             return f"one sample's {name!r} depends on the others in its batch"
     return None
 
