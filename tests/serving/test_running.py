@@ -143,6 +143,8 @@ def test_bench_takes_its_shapes_from_real_data_and_times_a_fixed_batch(compiled)
     quick = {"simulate": True, "seconds": 0.005, "concurrency": 1}
     folder = compiled(doubling("N,T"), shapes="x:1x1,2x2,4x9")
     assert trtamp.bench(folder, batch=3, data=normal(5, 7), **quick)["rows"][0]["shapes"] == {"x": [3, 7]}
+    half = compiled(doubling("N,T"), "half", "fp16", shapes="x:1x1,2x2,4x9", io_type="fp16")
+    assert len(trtamp.bench([folder, half], batch=3, data=normal(5, 7), **quick)["rows"]) == 2
     assert [row["batch"] for row in trtamp.bench(compiled(doubling("4,5"), "fixed"), **quick)["rows"]] == [4]
 
 

@@ -51,14 +51,13 @@ def bench(
         options.setdefault("contexts", max(threads))
     stages, engines, rows = Progress.of(progress), [], []
     baseline: dict[tuple[object, ...], float] = {}
-    sample = None
+    sample, read_for = None, None
     for bundle in bundles:
         with Engine(bundle.path, **options) as engine:
             engines.append({"path": str(bundle.path), "runs_on": engine.runs_on, "simulated": engine.simulated})
-            if data is not None and sample is None:
-                sample = read_samples(
-                    data, variables(engine.inputs), samples or 1, Decoding(preprocess, tokenizer)
-                ).one()
+            if data is not None and engine.inputs != read_for:  # an iterable may not come twice
+                read_for, decoding = engine.inputs, Decoding(preprocess, tokenizer)
+                sample = read_samples(data, variables(read_for), samples or 1, decoding).one()
             feeds = _feeds(engine, sizes, sample)
             sizes = [size for size in feeds if size]
             cases = [

@@ -82,11 +82,15 @@ def run(
                 notes.append(f"Samples ran one at a time, because {reason}.")
             found = replace(found, joins=not reason)
         with stages.stage("run", found.count) as advance:
-            names = _write(engine, found, draft, notes, advance)
+            # Blank lines and stray files are no samples, so a row's number alone may not tell whose it is.
+            named = tokenizer is not None or bool(found.catalog.files) or found.catalog.total not in (None, found.count)
+            names = _write(engine, found, named, draft, notes, advance)
     return Outputs(Path(output), names, found.count, engine.runs_on, engine.simulated, tuple(notes), scratch)
 
 
-def _write(engine: Engine, found: Samples, path: Path, notes: list[str], advance: Advance) -> tuple[str, ...]:
+def _write(
+    engine: Engine, found: Samples, named: bool, path: Path, notes: list[str], advance: Advance
+) -> tuple[str, ...]:
     def answer(call: Call) -> tuple[Call, Feed]:
         try:
             return call, engine.infer(call.feed)
@@ -105,7 +109,7 @@ def _write(engine: Engine, found: Samples, path: Path, notes: list[str], advance
     with zipfile.ZipFile(path, "w") as archive:
         for each in rows:
             notes += each.write(archive, unused(f"{each.name}.shapes", specs))
-        if found.catalog.files or found.catalog.total not in (None, found.count):
+        if named:
             write_array(archive, unused(SAMPLE_NAMES, specs), np.array(list(map(found.name, found.positions))))
         return tuple(name.removesuffix(".npy") for name in archive.namelist())
 

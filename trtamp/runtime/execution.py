@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -163,7 +164,7 @@ class _Context:
         if done:
             return
         reason, title = self._library.take_error(), self._library.title
-        if "cuda" in reason.lower() or "memory" in reason.lower():
+        if re.search(r"\bcuda(\b|_?error)|out ?of ?memory", reason, re.IGNORECASE):
             raise MachineError(f"{title} failed on the GPU: {reason}. Check its free memory and its driver.")
         raise InputError(f"{title} refuses these inputs: {reason}. Check their shapes and values.")
 
