@@ -100,6 +100,7 @@ def test_outputs_are_streamed(compiled, tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 20e6 < outputs.path.stat().st_size / 2
     finally:
         tracemalloc.stop()
+    np.testing.assert_array_equal(outputs["y"], 2 * np.load(tmp_path / "x.npy"))
 
 
 def test_the_command_writes_a_file_and_never_over_an_input(compiled, tmp_path, monkeypatch, capsys):

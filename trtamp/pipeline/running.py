@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,9 @@ from trtamp.serving.engine import MOST_CONTEXTS, Engine
 from trtamp.serving.rows import Rows, unused, write_array
 
 SAMPLE_NAMES = "sample_names"
+_HANDOVER_SECONDS, _FIRST_CALL_ALLOWANCE = 1e-4, 100
+
+Answer = tuple[Call, Feed]
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +95,7 @@ def run(
 def _write(
     engine: Engine, found: Samples, named: bool, path: Path, notes: list[str], advance: Advance
 ) -> tuple[str, ...]:
-    def answer(call: Call) -> tuple[Call, Feed]:
+    def answer(call: Call) -> Answer:
         try:
             return call, engine.infer(call.feed)
         except InputError as error:
@@ -102,7 +106,7 @@ def _write(
     rows = [Rows(name, spec.dtype, spools.path / str(index)) for index, (name, spec) in enumerate(specs.items())]
     # The simulator is fastest on the small batches that the data comes in, and a GPU on large ones.
     join = found.joins and not engine.simulated and all(table.joins for table in found.tables)
-    for call, outputs in in_parallel(answer, calls_for(engine, found, join), engine.contexts):
+    for call, outputs in _answered(answer, calls_for(engine, found, join), engine.contexts):
         for each in rows:
             each.append(outputs[each.name], call.sent, len(call.positions))
         advance(len(call.positions))
@@ -112,6 +116,18 @@ def _write(
         if named:
             write_array(archive, unused(SAMPLE_NAMES, specs), np.array(list(map(found.name, found.positions))))
         return tuple(name.removesuffix(".npy") for name in archive.namelist())
+
+
+def _answered(answer: Callable[[Call], Answer], calls: Iterator[Call], workers: int) -> Iterator[Answer]:
+    """In order. While calls are shorter than handing them to a thread, they stay on this one."""
+    spent = 0.0
+    for count, call in enumerate(calls, 1):
+        start = time.perf_counter()
+        answered = answer(call)
+        spent += time.perf_counter() - start
+        yield answered
+        if spent > (count + _FIRST_CALL_ALLOWANCE) * _HANDOVER_SECONDS:
+            yield from in_parallel(answer, calls, workers)
 
 
 def _listed_archives(data: Data) -> list[PathLike]:
