@@ -59,6 +59,20 @@ def test_operators_that_those_cases_leave_out():
     np.testing.assert_allclose(in_pytorch(source, [x, w])[0], run(source, {"x": x, "w": w})[0], 1e-5)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_large_products_have_the_gradients_of_small_ones(transposed):
+    (node,) = load_model(
+        model("(float[4,64,128] x, float[128,256] w) => (float[4,64,256] y) { y = MatMul(x, w) }")
+    ).nodes()
+    x, w = torch.tensor(normal(4, 64, 128)), torch.tensor(normal(256, 128)).T
+    inputs = [x.requires_grad_(), (w if transposed else w.contiguous()).requires_grad_()]
+    found, expected = run_node(node, inputs)["y"], inputs[0] @ inputs[1]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    for dy in (torch.ones(1).expand(4, 64, 256), torch.tensor(normal(4, 64, 256))):
+        gradients = (torch.autograd.grad(each, inputs, dy, retain_graph=True) for each in (found, expected))
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
 @given(st.lists(st.floats(-300, 300, width=32), min_size=6, max_size=6), st.sampled_from([1.0, 0.5, 0.37]))
 def test_fake_quantization_is_onnxs_in_any_layout(values, scale):
     """T8"""

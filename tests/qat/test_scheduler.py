@@ -378,6 +378,23 @@ def test_the_engine_builds_with_the_learned_scales_unchanged():
         assert operand(result.model, *place)[1].ravel().tolist() == quantizer.scale().ravel().tolist()
 
 
+@pytest.mark.parametrize(
+    ("text", "fused"),
+    [
+        ("d = Div(x, root)  e = Erf(d)  g = Add(e, one)  m = Mul(x, g)  y = Mul(m, half)", True),
+        ("d = Div(x, root)  e = Erf(d)  g = Add(one, e)  m = Mul(half, x)  y = Mul(m, g)", True),
+        ("d = Div(x, half)  e = Erf(d)  g = Add(e, one)  m = Mul(x, g)  y = Mul(m, half)", False),
+        ("d = Div(x, root)  e = Erf(d)  g = Add(e, one)  m = Mul(d, g)  y = Mul(m, half)", False),
+    ],
+)
+def test_a_spelled_out_gelu_runs_as_one_operator(text, fused):
+    source = model(f"(float[N,8] x) => (float[N,8] y) {{ {text} }}", root=2**0.5, one=1.0, half=0.5)
+    network, feed = prepared(source, placement="fused"), noise(source)
+    assert ([each.op for each in network.blueprint.student.nodes()] == ["Gelu"]) == fused
+    np.testing.assert_allclose(network(**feed), run(source, feed)[0], 1e-5, 1e-6)
+    assert_agree(recorded(source), source)
+
+
 def test_wrong_inputs_are_named():
     network = prepared(mlp())
     with pytest.raises(InputError, match="takes the inputs 'x'"):

@@ -22,6 +22,7 @@ from trtamp.graph.sparsity import is_sparse, summed_axis
 from trtamp.numerics import FLOAT_NAMES, FP32, QUANTIZED
 from trtamp.plan import Decision, Plan
 from trtamp.qat.config import Config
+from trtamp.qat.gelu import fuse_gelus
 from trtamp.qat.operators import OPERATORS
 from trtamp.ranges import Calibration
 
@@ -86,7 +87,9 @@ class Blueprint:
                 integers.view(QUANTIZED[decision.type].dtype),
                 numerics.along(scale, planned.axis, integers.ndim, planned.block),
             )
-        return self.edited(constants)
+        model = self.edited(constants)
+        fuse_gelus(model, {name for name, _ in constants} | set(filter(self.decision, self.plan.nodes)))
+        return model
 
     def masks(self) -> dict[Place, np.ndarray]:
         """For each weight that is 2:4 sparse, where it may be other than zero."""

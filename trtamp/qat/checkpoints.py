@@ -28,7 +28,8 @@ class Standing(Document):
     step: int = 0
     samples: int = 0
     seconds: float = 0.0
-    first_score: float
+    judged_at: int = 0
+    """How many samples had been seen at the last evaluation."""
     best_score: float
     best_step: int = 0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -110,16 +110,19 @@ class Network(torch.nn.Module):
         quantizer = self.quantizer_at.get(place)
         return self.weight_at[place](1.0 if quantizer is None else quantizer.growth.exp())
 
-    def operands(self) -> Operands:
-        """The work that does not depend on the inputs. Several `run`s can share it."""
+    def operands(self, spread: Callable[..., Iterable[Tensor]] = map) -> Operands:
+        """The work that does not depend on the inputs, which several `run`s can share. `spread` is a `map`."""
         active, scale_of = self.quantized_nodes(), cache(Quantizer.scale)
+
+        def constant(place: Place) -> Tensor:
+            if place[0] not in active or (quantizer := self.quantizer_at.get(place)) is None:
+                return self.latent(place)
+            return fake_quantize(self.latent(place), scale_of(quantizer).detach(), quantizer.grid)
+
         found: Operands = {("factors", place): factors() for place, factors in self.factors_at.items()}
-        found |= {("constant", place): self.latent(place) for place in self.weight_at}
+        found |= zip((("constant", place) for place in self.weight_at), spread(constant, self.weight_at), strict=True)
         for place, quantizer in self.quantizer_at.items():
-            if place[0] in active and place in self.weight_at:
-                scale = scale_of(quantizer).detach()
-                found["constant", place] = fake_quantize(found["constant", place], scale, quantizer.grid)
-            elif place[0] in active:
+            if place[0] in active and place not in self.weight_at:
                 found["scale", place] = scale_of(quantizer)
         for name in () if self.blueprint.config.skip_bias else active:
             operands = [self.quantizer_at.get((name, slot)) for slot in (0, 1)]

@@ -14,10 +14,10 @@ from trtamp.graph.model import Node
 from trtamp.qat.network import Network
 
 RATES = {
-    "levels": 0.02,  # of a quantized weight's step
+    "levels": 8e-3,  # of a quantized weight's step
     "matrices": 1e-4,  # of a float weight's root mean square
-    "offsets": 1e-3,  # of the root mean square of the channel that it shifts
-    "gains": 1e-3,  # of itself: norms' gains, balancing factors and weights' scales
+    "offsets": 4e-4,  # of the root mean square of the channel that it shifts
+    "gains": 4e-4,  # of itself: norms' gains, balancing factors and weights' scales
     "scales": 1e-2,  # of itself, for an activation
 }
 _AFTER_PRUNING = {"levels": 0.2, "matrices": 5e-3}

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,8 +32,10 @@ from trtamp.qat.rates import parameter_groups
 
 _SMALLEST_PIECE, _MOST_PIECES = 4, 4
 _TYPICAL_PIECES = 4
+_WORTH_A_THREAD = 2**16  # values
 _WARM_UP_STEPS = 20
 _EVALUATIONS = 12
+_SAMPLES_BETWEEN_EVALUATIONS = 4  # for each held-out one, so that judging takes under a tenth of the time
 _CHECKPOINT_SECONDS = 60.0
 _SAME_FUNCTION = 1e-4  # 40 dB
 
@@ -121,6 +124,7 @@ class _Run:
         groups = parameter_groups(network, (each.feed() for each in typical), regimen.rate, bool(regimen.sparsity))
         if not groups:
             raise InputError("The model has no weights to train. Use compile.")
+        self.is_heavy = np.mean([each.values.numel() for each in network.weights]) >= _WORTH_A_THREAD
         self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
 
     def _rehearse(self, piece: Piece) -> None:
@@ -150,7 +154,7 @@ class _Run:
     def start(self, checkpoint: PathLike | None) -> None:
         if checkpoint is None or not os.path.exists(checkpoint):
             score = self._held_out_score()
-            self.standing, self.best = Standing(run=self._identity(), first_score=score, best_score=score), self._copy()
+            self.standing, self.best = Standing(run=self._identity(), best_score=score), self._copy()
             return
         self.standing, tensors = load_checkpoint(checkpoint, self._identity())
         self.network.load_state_dict({name: tensors[f"now/{name}"] for name in self.network.state_dict()})
@@ -165,6 +169,7 @@ class _Run:
         stream = itertools.islice(batches(self.pieces, regimen.batch_size, regimen.seed), self.standing.step, None)
         saved = time.monotonic()
         began, saved_step, shown = saved - self.standing.seconds, self.standing.step, 0
+        rest = _SAMPLES_BETWEEN_EVALUATIONS * self.held_out.samples.count
 
         def share_done() -> float:
             return regimen.share_done(self.standing.step, self.standing.samples / count, self.standing.seconds)
@@ -176,7 +181,8 @@ class _Run:
                     samples = self.standing.samples + sum(len(each.positions) for each in batch)
                     seconds = time.monotonic() - began
                     self.standing = self.standing.replace(step=self.standing.step + 1, samples=samples, seconds=seconds)
-                    if int(share_done() * _EVALUATIONS) > int(done * _EVALUATIONS):
+                    due = int(share_done() * _EVALUATIONS) > int(done * _EVALUATIONS)
+                    if share_done() == 1 or (due and samples - self.standing.judged_at >= rest):
                         self._evaluate()
                     if checkpoint is not None and time.monotonic() - saved > _CHECKPOINT_SECONDS:
                         self._save(checkpoint)
@@ -189,7 +195,7 @@ class _Run:
 
     def _step(self, batch: Sequence[Piece], done: float) -> None:
         """The weights are quantized once for all the pieces, and the pieces' gradients go back through that once."""
-        operands = self.network.operands()
+        operands = self.network.operands(self.spread if self.is_heavy else map)
         cut = {key: each.detach().requires_grad_(each.requires_grad) for key, each in operands.items()}
         total, step = sum(len(each.positions) for each in batch), self.standing.step
         learned = [key for key, each in cut.items() if each.requires_grad]
@@ -206,18 +212,23 @@ class _Run:
                 return [None] * len(learned)
             return torch.autograd.grad(loss, [cut[key] for key in learned], allow_unused=True)
 
-        sums: dict[Any, Tensor] = {}
-        for found in self.spread(gradients, range(len(batch))):
-            for key, gradient in zip(learned, found, strict=True):
-                if gradient is not None:
-                    sums[key] = sums[key] + gradient if key in sums else gradient
+        found = dict(zip(learned, zip(*self.spread(gradients, range(len(batch))), strict=True), strict=True))
+
+        def pass_back(keys: Sequence[Any]) -> None:
+            parts = {key: present for key in keys if (present := [each for each in found.pop(key) if each is not None])}
+            torch.autograd.backward(
+                [operands[key] for key in parts], [reduce(torch.add, each) for each in parts.values()]
+            )
+
         self.optimizer.zero_grad()
-        torch.autograd.backward([operands[key] for key in sums], list(sums.values()))
+        large = {key for key in learned if cut[key].numel() >= _WORTH_A_THREAD}
+        list(self.spread(pass_back, [[key for key in learned if key not in large], *([key] for key in large)]))
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * min(1, (step + 1) / _WARM_UP_STEPS) * (1 + math.cos(math.pi * done)) / 2
         self.optimizer.step()
 
     def _evaluate(self) -> None:
+        self.standing = self.standing.replace(judged_at=self.standing.samples)
         if (score := self._held_out_score()) < self.standing.best_score:
             self.best = self._copy()
             self.standing = self.standing.replace(best_score=score, best_step=self.standing.step)

@@ -11,6 +11,8 @@ from torch.nn import functional
 
 from trtamp.graph.model import Node
 
+_WORTH_ONEDNN = 2**22  # multiply-adds
+
 
 def _steps(node: Node, rank: int) -> tuple[list[int], list[int]]:
     return node.attrs.get("strides", [1] * rank), node.attrs.get("dilations", [1] * rank)
@@ -71,12 +73,38 @@ def _conv_transpose(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None =
     return result if bias is None else result + bias.reshape(-1, *[1] * rank)
 
 
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    large = b.ndim == 2 and a.numel() * b.shape[1] >= _WORTH_ONEDNN and a.shape[-1:] == b.shape[:1]
+    if not (large and a.is_cpu and a.dtype == torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return a @ b
+    return _OneDnnProduct.apply(a.reshape(-1, len(b)), b).reshape(*a.shape[:-1], -1)
+
+
+class _OneDnnProduct(torch.autograd.Function):
+    """PyTorch multiplies matrices with MKL, which on AMD's CPUs takes twice as long as the oneDNN that it also has."""
+
+    @staticmethod
+    def forward(context: Any, a: Tensor, b: Tensor) -> Tensor:
+        context.save_for_backward(a, b)
+        return _multiplied(a, b)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        a, b = context.saved_tensors
+        pairs = zip(((gradient, b.T), (a.T, gradient)), context.needs_input_grad, strict=True)
+        return tuple(_multiplied(*pair) if needed else None for pair, needed in pairs)
+
+
+def _multiplied(a: Tensor, b: Tensor) -> Tensor:
+    dense = b if b.T.is_contiguous() else b.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(a.detach().contiguous(), dense.detach().T, None, "none", [], "")
+
+
 def _gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     a, b = (each.mT if node.attrs.get(flag) else each for each, flag in ((a, "transA"), (b, "transB")))
     alpha, beta = node.attrs.get("alpha", 1.0), node.attrs.get("beta", 1.0)
-    if c is not None and a.ndim == b.ndim == 2:
-        return torch.addmm(c, a, b, beta=beta, alpha=alpha)
-    return alpha * (a @ b) + (0 if c is None else beta * c)
+    product = _product(a, b) if alpha == 1 else alpha * _product(a, b)
+    return product if c is None else product.add(c, alpha=beta)
 
 
 def _pool(node: Node, x: Tensor) -> Tensor:
@@ -144,7 +172,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "InstanceNormalization": _group_norm,
     "LayerNormalization": _layer_norm,
     "LpNormalization": lambda node, x: functional.normalize(x, node.attrs.get("p", 2), node.attrs.get("axis", -1)),
-    "MatMul": lambda node, a, b: a @ b,
+    "MatMul": lambda node, a, b: _product(a, b),
     "MaxPool": _pool,
     "RMSNormalization": _rms_norm,
 }
