@@ -40,6 +40,14 @@ def test_distilling_recovers_what_poor_scales_lose_and_the_plan_replays(torch, t
     assert "Trained for 250 steps" in result.summary() and result.calibration.samples == 192
     assert list(tmp_path.iterdir()) == [folder] and not trtamp.inspect(folder)["altered"]
     assert trtamp.compile(source, plan=folder / "plan.json", engine=False).model == result.model
+    assert result.manifest.command[:2] == ("trtamp", "finetune") and "--steps=250" in result.manifest.command
+
+
+def test_a_compile_into_the_same_folder_does_not_reuse_the_trained_weights(torch, tmp_path):
+    source = convnet()
+    options = {"precision": "int8", "data": noise(source), "engine": False, "tolerance": "none"}
+    trtamp.finetune(source, tmp_path / "out", steps=2, sparsity="2:4", **options)
+    assert trtamp.compile(source, tmp_path / "out", **options).model == trtamp.compile(source, **options).model
 
 
 def test_a_run_that_only_does_harm_gives_the_post_training_result(torch):
@@ -173,6 +181,8 @@ def test_what_cannot_be_trained_is_named_before_training(torch, layer, message):
         ({"steps": 0}, InputError, "--steps is 0"),
         ({"minutes": float("nan")}, InputError, "--minutes is nan"),
         ({"sparsity": "1:4"}, InputError, "Choose from 2:4"),
+        ({"precision": "auto", "engine": True}, InputError, "one precision"),
+        ({"minuets": 1}, InputError, "no option 'minuets'"),
         ({"plan": "plan.json"}, InputError, "Drop --plan"),
         ({"eval_labels": [0]}, InputError, "--eval-labels to --eval-data"),
         ({"labels": [32] * 32}, InputError, "32 classes"),

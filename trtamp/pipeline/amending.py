@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trtamp.errors import TrtampError
-from trtamp.files import Scratch
 from trtamp.ranges import Calibration
 from trtamp.reporting.folder import MANIFEST, REPORT, Result, seal
 from trtamp.reporting.manifest import Manifest
@@ -21,11 +20,9 @@ def amended(
     """A result that an error carries is amended too."""
 
     def resealed(result: Result) -> Result:
-        scratch = Scratch()
-        result.save(scratch.path)
         for name in (MANIFEST, REPORT):
-            (scratch.path / name).unlink()
-        return seal(scratch, amend(result.manifest), result.plan, calibration, inputs)
+            (result.folder / name).unlink()
+        return seal(result._scratch, amend(result.manifest), result.plan, calibration, inputs, result._figures)
 
     try:
         return resealed(replay())

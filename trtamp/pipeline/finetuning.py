@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from trtamp.comparison.measures import decibels
 from trtamp.comparison.tolerance import parse_tolerance
 from trtamp.comparison.verifier import Verification, Verifier
 from trtamp.data.labels import read_labels
-from trtamp.data.layout import Feed
-from trtamp.data.samples import Samples
 from trtamp.errors import InputError, ToleranceError, TrtampError, listed
 from trtamp.files import PathLike, writing
 from trtamp.graph.loading import ModelSource, load_model
@@ -25,9 +20,10 @@ from trtamp.graph.rewiring import is_training
 from trtamp.lowering.lower import lower
 from trtamp.pipeline.amending import amended
 from trtamp.pipeline.building import deliver
+from trtamp.pipeline.command_line import command_line
 from trtamp.pipeline.compiling import compile
 from trtamp.pipeline.evidence import gather_evidence
-from trtamp.pipeline.options import CompileOptions
+from trtamp.pipeline.options import _DECIDED_BY_A_PLAN, CompileOptions
 from trtamp.pipeline.preparing import Inputs, input_files
 from trtamp.pipeline.regimen import Regimen
 from trtamp.plan import Plan
@@ -40,9 +36,7 @@ if TYPE_CHECKING:
 
 _WITH_LABELS = "top1-drop=0.01"
 """Labels move a model away from FP32's answers on purpose, so the default tolerance would reject what they teach."""
-_GO_WITH_A_PLAN = (
-    *("tolerance", "require", "engine", "backend", "gpu", "plugins", "include", "ort_libraries", "plugin_libraries"),
-)
+_NOT_FOR_A_REPLAY = {*_DECIDED_BY_A_PLAN, "precision", "data", "plan"}
 
 
 def finetune(
@@ -63,7 +57,7 @@ def finetune(
     options["precision"] = options.get("precision") or "int8"
     if options.get("labels") is not None and options.get("tolerance") is None:
         options["tolerance"] = _WITH_LABELS
-    chosen = CompileOptions(**options)
+    chosen = CompileOptions.of(options)
     _check(chosen, eval_labels)
     files = input_files(model, chosen.data, chosen.eval_data, chosen.labels, eval_labels)
     place = checkpoint if checkpoint is not None or output is None else f"{os.path.abspath(output)}.checkpoint.npz"
@@ -77,7 +71,7 @@ def finetune(
         from trtamp.qat.training import choose_device  # without PyTorch, this says how to get it
 
     choose_device(regimen.device)
-    job = _Finetuning(model, options, eval_labels, regimen, place, files, stages)
+    job = _Finetuning(model, chosen, eval_labels, regimen, place, files, stages)
     try:
         result = deliver(job.run, output)
     except TrtampError as error:
@@ -92,6 +86,8 @@ def finetune(
 def _check(options: CompileOptions, eval_labels: Any) -> None:
     if options.data is None:
         raise InputError("Training needs real inputs. Give --data with a few hundred samples or more.")
+    if options.precision == "auto":
+        raise InputError("finetune trains for one precision. Name it, as in --precision int8.")
     if options.plan is not None:
         raise InputError("finetune makes its own plan. Drop --plan, and choose types with --keep.")
     if (eval_labels is not None) != (options.labels is not None and options.eval_data is not None):
@@ -99,19 +95,6 @@ def _check(options: CompileOptions, eval_labels: Any) -> None:
             "In finetune, --labels belong to --data and --eval-labels to --eval-data. With --eval-data give both or "
             "neither, and without it only --labels."
         )
-
-
-@dataclass(frozen=True)
-class _Feeds:
-    """Samples as data for `compile`."""
-
-    samples: Samples
-
-    def __iter__(self) -> Iterator[Feed]:
-        return (batch.feed for batch in self.samples)
-
-    def __len__(self) -> int:
-        return self.samples.calls
 
 
 class _Candidate(NamedTuple):
@@ -123,7 +106,7 @@ class _Candidate(NamedTuple):
 @dataclass
 class _Finetuning:
     origin: ModelSource
-    given: dict[str, Any]
+    options: CompileOptions
     eval_labels: Any
     regimen: Regimen
     checkpoint: PathLike | None
@@ -166,9 +149,7 @@ class _Finetuning:
     def _read(self) -> None:
         from trtamp.qat.preparing import check_source
 
-        given = self.given
-        verifying_labels = given.get("labels") if given.get("eval_data") is None else self.eval_labels
-        self.options = options = replace(CompileOptions(**given), labels=verifying_labels)
+        options = self.options
         with self.progress.stage("load"):
             self.source = source = load_model(self.origin, options.ort_libraries)
             if training := [node.name for node in source.nodes() if is_training(node)]:
@@ -177,34 +158,26 @@ class _Finetuning:
                     "--test-mode` on it first."
                 )
             check_source(source, options.outputs)
-        self.tolerance = parse_tolerance(options.tolerance, given["precision"], [each.name for each in source.outputs])
+        self.tolerance = parse_tolerance(options.tolerance, options.narrowest, [each.name for each in source.outputs])
         with self.progress.stage("read data"):
-            self.evidence = evidence = gather_evidence(
-                options, Inputs(source, options.decoding), None, self.tolerance, [], True
-            )
-        assert evidence.observed is not None and evidence.verifying is not None
-        self.learning, self.held_out = evidence.observed, evidence.verifying
-        if evidence.origin != "held-out":
-            raise InputError(
-                "No sample is left to judge the training on. Give more --data, or --eval-data with other samples."
-            )
-        self.labels = None if given.get("labels") is None else evidence.labels
-        if self.eval_labels is not None:
-            self.labels = read_labels(given["labels"], self.learning, options.samples is not None)
-
-    def _held_out_data(self) -> dict[str, Any]:
-        labels = self.evidence.labels
-        if labels is not None:
-            labels = labels.take(np.concatenate([batch.positions for batch in self.held_out]), mode="clip")
-        return {"eval_data": _Feeds(self.held_out), "labels": labels}
+            inputs = Inputs(source, options.decoding)
+            verifying = options if options.eval_data is None else replace(options, labels=self.eval_labels)
+            self.evidence = evidence = gather_evidence(verifying, inputs, None, self.tolerance, [], True)
+            if evidence.observed is None or evidence.verifying is None or evidence.origin != "held-out":
+                raise InputError(
+                    "No sample is left to judge the training on. Give more --data, or --eval-data with other samples."
+                )
+            self.learning, self.held_out = evidence.observed, evidence.verifying
+            # Labels that merely come with the data verify, as in a compile, and do not train.
+            self.labels = None if options.labels is None else evidence.labels
+            if self.eval_labels is not None:
+                self.labels = read_labels(options.labels, self.learning, options.samples is not None, inputs.run)
+        # Each compile gets the samples that were read here, since an iterable may come only once.
+        self.keywords = {each.name: getattr(verifying, each.name) for each in fields(verifying)}
+        self.keywords |= zip(("data", "eval_data"), evidence.real, strict=False)
 
     def _post_training(self, **changes: Any) -> Result:
-        options, sources = self.given | {"labels": self.options.labels}, (self.options.data, self.options.eval_data)
-        if not all(isinstance(each, str | os.PathLike | Mapping | np.ndarray | None) for each in sources):
-            # An iterable may not come again, or may come in another order.
-            read = {"data": _Feeds(self.learning), "samples": None, "preprocess": None, "tokenizer": None}
-            options |= read | self._held_out_data()
-        return compile(self.origin, **options | changes, progress=self.progress)
+        return compile(self.origin, **self.keywords | changes, progress=self.progress)
 
     @cached_property
     def _verifier(self) -> Verifier:
@@ -236,14 +209,17 @@ class _Finetuning:
 
     def _replayed(self, best: _Candidate, start: Result, note: str) -> Result:
         def amend(manifest: Manifest) -> Manifest:
+            data = start.manifest.calibration
             return manifest.replace(
-                calibration=start.manifest.calibration,
+                calibration=data and data.replace(recipe=None),  # or a compile would take these weights for its own
                 widened=start.manifest.widened,
                 verification=best.found,
                 notes=(note, *manifest.notes),
+                command=self._command(),
             )
 
-        options = {name: self.given[name] for name in _GO_WITH_A_PLAN if name in self.given} | self._held_out_data()
+        options = {name: value for name, value in self.keywords.items() if name not in _NOT_FOR_A_REPLAY}
+        options["eval_data"] = self.held_out
         try:
             return amended(
                 lambda: compile(self.origin, plan=best.plan, **options, progress=self.progress),
@@ -256,6 +232,13 @@ class _Finetuning:
                 failures = "; ".join(best.found.failures[:3])
                 error.args = (f"After training, {failures}. Train for longer or on more data, or loosen --tolerance.",)
             raise
+
+    def _command(self) -> tuple[str, ...]:
+        program, _, *words = command_line(self.origin, self.options)
+        if self.eval_labels is not None:
+            named = isinstance(self.eval_labels, str | os.PathLike)
+            words.append(f"--eval-labels={self.eval_labels if named else 'EVAL_LABELS'}")
+        return (program, "finetune", *words, *self.regimen.flags())
 
 
 def _accuracy(found: Verification) -> float:

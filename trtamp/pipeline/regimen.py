@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from trtamp.errors import InputError, require_choice
 
@@ -35,6 +35,13 @@ class Regimen:
         if not isinstance(self.seed, numbers.Integral) or self.seed < 0:
             raise InputError(f"--seed is {self.seed!r}. Give a whole number, zero or more.")
         require_choice("sparsity", self.sparsity or "2:4", ("2:4",))
+
+    def flags(self) -> list[str]:
+        given = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
+        return [
+            "--no-augment" if name == "augment" else f"--{name.replace('_', '-')}={value}"
+            for name, value in given.items()
+        ]
 
     def share_done(self, steps: int, epochs: float, seconds: float) -> float:
         """From 0 to 1. The first limit to be reached ends the run."""

@@ -135,28 +135,38 @@ class Network(torch.nn.Module):
         """The tensors named in `wanted`. Outside the recording state, many threads may call this at once."""
         values = {name: self._placed(each) for name, each in feed.items()}
         forms: dict[str, dict[Hashable, Tensor]] = defaultdict(dict)
-        seen: dict[Quantizer, dict[Place, Tensor]] | None = None
-        if self.training and self.state is State.RECORDING:
-            seen = defaultdict(dict)
+        records = self.training and self.state is State.RECORDING
+        seen: dict[Place, Tensor] = {}
         for node in self.blueprint.student.graph.nodes:
             inputs = [self._read(node, slot, values, forms, operands) for slot in range(len(node.inputs))]
-            for slot, each in enumerate(inputs) if seen is not None else ():
-                if seen is not None and each is not None and (quantizer := self.quantizer_at.get((node.name, slot))):
-                    whole = (node.name, slot) in self.weight_at or not each.numel()
-                    seen[quantizer][node.name, slot] = each if whole else torch.stack(each.aminmax())
+            if records:
+                seen |= self._extremes(node, inputs)
             values |= run_node(node, inputs, wanted)
             for name in self._done_after.get(node.name, ()):
                 forms.pop(name, None)
                 if name not in wanted:
                     values.pop(name, None)
-        for quantizer, tensors in (seen or {}).items():
-            if not all(each.isfinite().all() for each in tensors.values()):
-                raise InputError(
-                    f"An input of {next(iter(tensors))[0]!r} holds NaN or an infinity. Check this batch, and the "
-                    "learning rate."
-                )
-            quantizer.recorder.record(*tensors.values())
+        self._record(seen)
         return [values[name] for name in wanted]
+
+    def _extremes(self, node: Node, inputs: Sequence[Tensor | None]) -> dict[Place, Tensor]:
+        """All that the node's recorders need: a weight whole, and the two ends of an activation."""
+        return {
+            place: each if place in self.weight_at else torch.stack(each.aminmax())
+            for slot, each in enumerate(inputs)
+            if (place := (node.name, slot)) in self.quantizer_at and each is not None and each.numel()
+        }
+
+    def _record(self, seen: Mapping[Place, Tensor]) -> None:
+        shared = defaultdict(list)
+        for place, tensor in seen.items():
+            if not tensor.isfinite().all():
+                raise InputError(
+                    f"An input of {place[0]!r} holds NaN or an infinity. Check this batch, and the learning rate."
+                )
+            shared[self.quantizer_at[place]].append(tensor)
+        for quantizer, tensors in shared.items():
+            quantizer.recorder.record(*tensors)
 
     def _placed(self, array: Any) -> Tensor:
         tensor = array if isinstance(array, Tensor) else as_tensor(np.asarray(array))

@@ -29,7 +29,7 @@ _SET_BY_THE_CONFIG = {"precision": "dtype", "placement": "placement", "granulari
 def prepare(model: ModelSource, config: Config | None = None, **options: Any) -> Network:
     """`options` are those of `compile`, and need `data`: the planner chooses the float layers' types from it."""
     config, source, scratch = config or Config(), load_model(model), None
-    for option in options.keys() & _SET_BY_THE_CONFIG.keys():
+    if option := next((name for name in options if name in _SET_BY_THE_CONFIG), None):
         raise InputError(f"In training, {option} is set by Config({_SET_BY_THE_CONFIG[option]}=...). Give it there.")
     dropouts, passes = _dropouts(source), []
     passes += [conversions.to_test_mode()] * any(map(is_training, source.nodes()))

@@ -41,10 +41,8 @@ class Recorder(torch.nn.Module):
         """One batch. Tensors that share the recorder count as one."""
         shape = self.low.shape
         axes = [axis for axis, size in enumerate(shape) if size == 1]
-        if not (seen := [each for each in tensors if each.numel()]):
-            return
-        low = torch.stack([each.amin(axes).reshape(shape) for each in seen]).amin(0)
-        high = torch.stack([each.amax(axes).reshape(shape) for each in seen]).amax(0)
+        low = torch.stack([each.amin(axes).reshape(shape) for each in tensors]).amin(0)
+        high = torch.stack([each.amax(axes).reshape(shape) for each in tensors]).amax(0)
         if self.rule.averages:
             share = 1 - DECAY if self.batches else 1.0  # an average that starts at zero takes hundreds of batches
             self.low.lerp_(low, share)

@@ -131,7 +131,8 @@ class _Run:
         """Before any time is spent: PyTorch must compute what ONNX Runtime does, and the labels must fit."""
         feed, plain = piece.feed(), float_network(self.network.blueprint)
         found = plain.run(feed, plain.operands(), self.objective.names)
-        if not (error := self.objective.score(found, self.teacher.answer(feed), None)) < _SAME_FUNCTION:
+        runtime = self.teacher if self.network.phase.is_cpu else Teacher(plain.blueprint, torch.device("cpu"), 1)
+        if not (error := self.objective.score(found, runtime.answer(feed), None)) < _SAME_FUNCTION:
             raise InputError(
                 f"In PyTorch the float model differs from itself in ONNX Runtime, by {error:.1%} of its variance, so "
                 "it "
