@@ -140,9 +140,6 @@ class Table:
             feed[column.variable.name] = np.array(
                 units[:, 0] if self.joins and column.rows else units[0, ...], order="C"
             )
-        return self.unpadded(feed)
-
-    def unpadded(self, feed: Feed) -> Feed:
         if self.mask is None:
             return feed
         mask = feed[self.mask]

@@ -125,15 +125,11 @@ class Samples:
 
     def _scanned(self) -> Samples:
         """Read every sample once, to check and fingerprint it."""
-        found = []
+        found: list[int] = []
         for table, block, positions in self._blocks():
             for name, units in block.items():
                 self._require_finite(name, units, positions)
-            for index in range(len(positions)):
-                digest = xxhash.xxh3_64()
-                for unit in table.unpadded({name: units[index] for name, units in block.items()}).values():
-                    digest.update(raw_bytes(unit).data)
-                found.append(digest.intdigest())
+            found += _fingerprints(block, len(positions), table.mask)
         hashes = np.zeros(len(self.chosen), np.uint64)
         hashes[self.chosen] = np.array(found, np.uint64)
         return replace(self, hashes=hashes)
@@ -166,6 +162,19 @@ def read_samples(
     elif limit is not None:
         samples = samples.spread(limit)
     return samples._scanned()
+
+
+def _fingerprints(block: Feed, count: int, mask: str | None) -> list[int]:
+    """One for each unit. Padding is left out, since it depends on the unit's neighbours."""
+    digests = [xxhash.xxh3_64() for _ in range(count)]
+    real = None if mask is None else block[mask] != 0
+    for units in block.values():
+        data = raw_bytes(units if real is None else units[real]).data
+        sizes = np.full(count, units.size // count) if real is None else real.reshape(count, -1).sum(1)
+        ends = (sizes.cumsum() * units.itemsize).tolist()
+        for digest, start, end in zip(digests, [0, *ends], ends, strict=False):
+            digest.update(data[start:end])
+    return [digest.intdigest() for digest in digests]
 
 
 def _unread(contents: Contents) -> Samples:

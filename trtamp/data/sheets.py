@@ -78,8 +78,9 @@ def read_sheet(path: Path, known: Collection[str], has_header: bool | None = Non
     suffix, known = suffix_of(path.name), set(map(plain_name, known))
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _json_sheet(path)
-    dialects = [_Dialect(each, quoted) for each in _DELIMITERS for quoted in (True, False) if quoted or each == "\t"]
-    dialects += [_Dialect(" ", True)] if spaces else []
+    dialects = [_Dialect(each, True) for each in _DELIMITERS + (" " if spaces else "")]
+    if any(line.startswith('"') or '\t"' in line or '\t "' in line for line in _lines(path)):
+        dialects.append(_Dialect("\t", False))
     dialect = _choose(path, dialects, known)
     head = list(itertools.islice(dialect.table(path, known), _HEAD))
     if has_header is None:
@@ -117,7 +118,11 @@ class _Dialect(NamedTuple):
                 break
         width = len(_trimmed(head[0].cells)) if head else 0
         named = bool(head) and _names_any(head[0], known)
-        for line, cells in itertools.chain(head, rows):
+        for row in itertools.chain(head, rows):
+            line, cells = row
+            if len(cells) == width:
+                yield row
+                continue
             used = len(_trimmed(cells))
             if used > width or (len(cells) < width and not (named and used > 1)):
                 raise InputError(
@@ -127,27 +132,28 @@ class _Dialect(NamedTuple):
             yield Row(line, cells[:width] + [""] * (width - len(cells)))
 
 
-def _choose(path: Path, dialects: list[_Dialect], known: Collection[str]) -> _Dialect:
-    """The one that divides every row into the same cells."""
+def _choose(path: Path, dialects: list[_Dialect], known: Collection[str], most: int | None = _HEAD) -> _Dialect:
+    """The one that divides every row into the same cells. All rows are read only if the first `most` leave a choice."""
     scores, errors, is_tsv = {}, [], suffix_of(path.name) == ".tsv"
     for dialect in dialects:
         first = None
         try:
             first = next(_filled(dialect.rows(path)), None)  # kept for the message, if the next line fails
-            rows = dialect.table(path, known)
+            rows = itertools.islice(dialect.table(path, known), most)
             first = next(rows, None)
             if first and len(first.cells) > 1:
                 scores[dialect] = (_names_any(first, known), dialect.delimiter == "\t", sum(1 for _ in rows))
         except InputError as error:
-            if is_tsv and dialect.delimiter != "\t":
-                continue
-            errors.append((bool(first and len(first.cells) > 1), bool(first and _names_any(first, known)), error))
+            if dialect.delimiter == "\t" or not is_tsv:
+                errors.append((bool(first and len(first.cells) > 1), bool(first and _names_any(first, known)), error))
     if errors and not scores:
         divided, _, complaint = max(errors, key=lambda each: each[:2])
         if divided or suffix_of(path.name) == ".csv":
             raise complaint
     if not scores:  # one column; reading it with the usual delimiter will show any row that has more
         return _Dialect("\t", False) if errors or is_tsv else _Dialect(",", True)
+    if most and len(scores) > 1:
+        return _choose(path, list(scores), known, None)
     best = [dialect for dialect, score in scores.items() if score == max(scores.values())]
     if len(rivals := {each.delimiter for each in best} - {" "}) > 1:
         raise InputError(
@@ -183,7 +189,7 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 def _filled(rows: Iterable[Row]) -> Iterator[Row]:
     for line, cells in rows:
-        if any(stripped := [cell.strip() for cell in cells]):
+        if any(stripped := list(map(str.strip, cells))):
             yield Row(line, stripped)
 
 
