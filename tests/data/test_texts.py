@@ -110,6 +110,7 @@ def test_rows_are_drawn_from_across_the_file(read):
         ("a.csv", "title,body,stars\na film,very good,5\n", "", "which column.*text=1"),
         ("a.csv", "review\na good film\n", "", "header=yes"),
         ("a.csv", CSV, ",text=txt", "no column 'txt'"),
+        ("a.csv", CSV + "Total,2\n", "", "Line 5 .* totals"),
         ("a.csv", CSV + ",1\n", "", "Line 5 .* no text"),
         ("a.csv", CSV.encode("utf-16"), "", "not UTF-8"),
         ("a.txt", "good".encode("utf-16-le"), "", "not UTF-8"),
@@ -141,3 +142,12 @@ def test_text_compiles(tmp_path):
     (tmp_path / "a.csv").write_text(CSV)
     result = convert(source, data=tmp_path / "a.csv", tokenizer=tmp_path)
     assert result.verification.passed and result.manifest.profiles[0]["input_ids"].max == (32, 6)
+
+
+def test_an_input_with_no_batch_axis_takes_one_text_at_a_time(read):
+    assert [each.feed["input_ids"].tolist() for each in read(None, TEXTS, shape=["tokens"])] == ROWS
+
+
+def test_a_quote_far_down_a_data_sets_file_is_a_letter(read):
+    samples = read("a.tsv", "a film\t1\n" * 300 + '"good film\t1\nbad film"\t0\n')
+    assert rows(samples)[300:] == [[2, 9, 5, 7, 3], [2, 6, 7, 9, 3]]

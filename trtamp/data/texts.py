@@ -51,6 +51,8 @@ def read_texts(listing: Listing, inputs: Sequence[Variable], limit: int | None, 
                 )
             lines.append(line)
             labels.append("" if label is None else sys.intern(cells[label]))
+        if len(lines) > starts[-1] and len(cells) > 1 and cells[0].lower() in ("total", "totals", "grand total"):
+            raise InputError(f"Line {line} of '{sheet.path}', the last, looks like a row of totals. Remove or move it.")
         folders += [folder_of(file_name)] * (len(lines) - starts[-1])
     places = evenly(len(lines), limit)
     drawn = np.zeros(len(lines), bool)
