@@ -1,5 +1,7 @@
+import os
 import subprocess
 
+import kit
 import numpy as np
 import pytest
 from kit import convert, convnet, mlp, model, noise, normal, types, weight
@@ -121,3 +123,47 @@ def test_a_missing_backend_is_never_replaced_silently():
 def test_tensorrt_builds_for_the_gpu_present():
     source = convnet()
     assert convert(source, "int8", data=noise(source), engine=True).manifest.engine.backend == "tensorrt"
+
+
+@pytest.mark.rtx
+def test_a_gpu_that_lacks_an_fp32_matmul_is_left_out_unless_it_was_named():
+    gpus = trtamp.compile(
+        kit.mlp(), keep=["first"], backend="rtx", hardware_compatible=os.path.exists("/dev/nvidiactl")
+    ).manifest.engine.gpus
+    assert "sm89" in gpus and "sm75" not in gpus
+    with pytest.raises(trtamp.BuildError, match="another --gpu"):
+        trtamp.compile(kit.mlp(), keep=["first"], backend="rtx", gpu="sm75")
+
+
+@pytest.mark.rtx
+def test_builder_options_reach_the_builder_or_say_why_not(tmp_path):
+    options = {
+        "backend": "rtx",
+        "workspace": "256 MiB",
+        "timing_cache": tmp_path / "cache",
+        "hardware_compatible": True,
+    }
+    manifest = trtamp.compile(kit.mlp(), **options).manifest
+    assert min(manifest.engine.gpus, key=lambda name: int(name[2:])) == "sm80" and "--timing-cache" in manifest.notes[0]
+    with pytest.raises(trtamp.InputError, match="no lean runtime"):
+        trtamp.build(kit.mlp(), backend="rtx", version_compatible=True)
+
+
+@pytest.mark.parametrize("size", ["4096", "lots", "-1GiB", "1,5GB", "9" * 400 + "GB", ""])
+def test_a_workspace_needs_a_unit(size):
+    with pytest.raises(trtamp.InputError, match="as in 512MiB"):
+        trtamp.compile(kit.mlp(), workspace=size)
+
+
+@pytest.mark.gpu
+def test_tensorrt_fills_a_timing_cache_and_builds_compatible_engines(tmp_path):
+    pytest.importorskip("tensorrt")
+    options = {"backend": "tensorrt", "timing_cache": tmp_path / "cache", "workspace": "1GiB"}
+    trtamp.compile(kit.convnet(), **options)
+    assert (tmp_path / "cache").stat().st_size
+    engine = trtamp.compile(kit.convnet(), **options, version_compatible=True).manifest.engine
+    assert engine.version_compatible
+    (tmp_path / "cache").write_text("mine")
+    with pytest.raises(trtamp.InputError, match="not a timing cache"):
+        trtamp.compile(kit.convnet(), **options)
+    assert (tmp_path / "cache").read_text() == "mine"

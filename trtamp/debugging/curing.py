@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from functools import cache
 
 from trtamp.comparison.verifier import Verification, Verifier
@@ -10,12 +10,13 @@ from trtamp.debugging.pairing import Pairing
 from trtamp.debugging.splicing import splice
 from trtamp.documents import Record
 from trtamp.graph.model import Model
+from trtamp.graph.operators import Trait, has
 from trtamp.graph.signature import signature_of
 from trtamp.lowering.lower import lower
 from trtamp.plan import Decision, Plan
 from trtamp.search.subsets import pruned
 
-_PRUNING_TRIALS = 4
+_WORTH_PRUNING = 8
 
 
 class Cure(Record):
@@ -28,50 +29,58 @@ class Cure(Record):
 
 
 class Curer:
-    def __init__(self, pairing: Pairing, halved: Container[str], pinnable: Container[str]) -> None:
-        """Layers in `halved` need only FP16. Nodes that are not `pinnable` are gone before a pin could apply."""
+    def __init__(self, pairing: Pairing, halved: Container[str], pinnable: Mapping[str, str]) -> None:
+        """Layers in `halved` need only FP16. `pinnable` has the operator of each node that a compile would keep."""
         self._pairing, self._halved, self._pinnable = pairing, halved, pinnable
 
-    def find(self, ranked: Sequence[str], quick: Verifier, full: Verifier) -> Cure | None:
-        """Takes ever more of the worst layers until that is enough, and then puts back those that need not go."""
+    def find(self, ranked: Sequence[str], counts: Sequence[int], quick: Verifier, full: Verifier) -> Cure | None:
+        """Takes each of `counts` of the worst layers, then ever more, until that is enough. Needless ones go back."""
 
         @cache
         def tried(verifier: Verifier, chosen: frozenset[str]) -> Verification:
             return verifier.judge(self._cured(chosen))
 
-        def enough(verifier: Verifier) -> Callable[[frozenset[str]], bool]:
-            return lambda chosen: bool(chosen) and not tried(verifier, chosen).failures
+        def enough(chosen: Iterable[str], verifier: Verifier = quick) -> bool:
+            return not tried(verifier, frozenset(chosen)).failures
 
-        counts = sorted({min(4**power, len(ranked)) for power in range(len(ranked).bit_length())})
-        count = next((each for each in counts if enough(quick)(frozenset(ranked[:each]))), len(ranked))
-        too_few = count // 4
-        for _ in range(2):
-            if (middle := (too_few + count) // 2) > too_few:
-                too_few, count = (too_few, middle) if enough(quick)(frozenset(ranked[:middle])) else (middle, count)
+        too_few, count = counts[0] - 1, counts[0]
+        while count < len(ranked) and not enough(ranked[:count]):
+            too_few, count = count, next((each for each in counts if each > count), min(2 * count, len(ranked)))
+        if (middle := (too_few + count) // 2) > too_few and enough(ranked[:middle]):
+            count = middle
         chosen = frozenset(ranked[:count])
-        if count <= 2 * _PRUNING_TRIALS:
-            chosen = pruned(
-                [[name] for name in reversed(ranked[: count - 1])],
-                lambda rest: enough(quick)(rest | {ranked[count - 1]}),
-                _PRUNING_TRIALS,
-            ) | {ranked[count - 1]}
-        while not enough(full)(chosen):
+        if count <= _WORTH_PRUNING:
+            last, others = ranked[count - 1], [[name] for name in reversed(ranked[: count - 1])]
+            chosen = pruned(others, lambda rest: enough(rest | {last}), _WORTH_PRUNING) | {last}
+        while not enough(chosen, full):
             if len(chosen) == len(ranked):
                 return None
-            count = min(count if len(chosen) < count else 2 * count, len(ranked))
+            count = count if len(chosen) < count else min(2 * count, len(ranked))
             chosen = frozenset(ranked[:count])
-        keep = self._types(chosen, self._pinnable)
-        return Cure(keep=keep, flags=_flags(keep), verification=tried(full, chosen))
+        keep = {name: kind for name, kind in self._types(chosen).items() if name in self._pinnable}
+        return Cure(keep=keep, flags=self._flags(keep), verification=tried(full, chosen))
 
-    def _types(self, chosen: Collection[str], among: Container[str] | None = None) -> dict[str, str]:
+    def _flags(self, keep: Mapping[str, str]) -> tuple[str, ...]:
+        """Joined by "=", so that a name that starts with a dash is not read as an option."""
+        by_op: dict[str, list[str]] = {}
+        for name, op in self._pinnable.items():
+            by_op.setdefault(op, []).append(name)
+        types = {op: {keep.get(name) for name in names} for op, names in by_op.items() if len(names) > 2}
+        whole = {op: kind for op, found in types.items() if len(found) == 1 and (kind := found.pop())}
+        singles = (f"--keep={name}={kind}" for name, kind in keep.items() if self._pinnable[name] not in whole)
+        return (*(f"--keep-op={op}={kind}" for op, kind in whole.items()), *singles)
+
+    def _types(self, chosen: Collection[str]) -> dict[str, str]:
         pairing = self._pairing
         types: dict[str, str] = {}
         for name in (name for name in pairing.twins if name in chosen):
+            half = name in self._halved
             for node in pairing.reference_nodes(name):
                 signature = signature_of(node, pairing.reference.opset)
-                if signature and node.op not in ("Shape", "Size") and (among is None or node.name in among):
-                    half = name in self._halved and bool(signature.inputs) and "fp16" in signature.allowed
-                    types[node.name] = "fp16" if half and types.get(node.name) != "fp32" else "fp32"
+                # What only moves values is exact in FP16, unless they overflow it.
+                if signature and node.op not in ("Shape", "Size") and not (half and has(node, Trait.MOVES)):
+                    fits = half and bool(signature.inputs) and "fp16" in signature.allowed
+                    types[node.name] = "fp16" if fits and types.get(node.name) != "fp32" else "fp32"
         return types
 
     def _cured(self, chosen: Collection[str]) -> Model:
@@ -79,8 +88,3 @@ class Curer:
         halves = {name: Decision(type="fp16") for name, kind in self._types(chosen).items() if kind == "fp16"}
         donor = lower(pairing.reference, Plan(model="", precision="fp16", opset=pairing.reference.opset, nodes=halves))
         return splice(pairing.candidate, donor, pairing.originals, [pairing.twins[name] for name in chosen])
-
-
-def _flags(keep: dict[str, str]) -> tuple[str, ...]:
-    # Joined by "=", so that a name that starts with a dash is not read as an option.
-    return tuple(f"--keep={name}={kind}" for name, kind in keep.items())

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
+
+import numpy as np
 
 from trtamp.comparison.measures import EXACT_DB, decibels
 from trtamp.comparison.verifier import Verification, Verifier
@@ -11,16 +13,18 @@ from trtamp.debugging.causes import Cause, Finding, find_causes
 from trtamp.debugging.curing import Cure
 from trtamp.debugging.pairing import Pairing
 from trtamp.debugging.splicing import splice
-from trtamp.debugging.statistics import TensorRow, judged
+from trtamp.debugging.statistics import MASKED, TensorRow, judged
 from trtamp.debugging.tracing import Trace, Tracer
 from trtamp.documents import Record
 from trtamp.graph.census import quantized_type, type_of
 from trtamp.numerics import FP16_MAX, QUANTIZED_NAMES
+from trtamp.planning.facts import HEADROOM
 from trtamp.progress import Advance
 
 MOST_MEASURED = 20
 _MOST_SUSPECTS = 5
 _NEGLIGIBLE = 1e-3  # of the loudest layer's error
+_HARMLESS = 1e-3  # as an overflow is that a Tanh or Softmax takes
 _DOMINANT = 0.25  # of the outputs' error
 
 
@@ -59,6 +63,7 @@ class Diagnosis(Record):
     engine_fault: EngineFault | None = None
     layers: tuple[TensorRow, ...]
     notes: tuple[str, ...] = ()
+    seconds: dict[str, float]
 
     @property
     def passed(self) -> bool:
@@ -108,30 +113,44 @@ def measure_effects(pairing: Pairing, traces: Mapping[str, Trace], few: Verifier
 
 def rank(
     traces: Mapping[str, Trace], effects: Mapping[str, float], misplaced: Container[str], verdict: Verification
-) -> list[str]:
-    """Every layer that adds any error. An unmeasured one is taken to pass on as much of it as the others do."""
-    ratios = sorted(
-        each / traces[name].own.noise for name, each in effects.items() if traces[name].own.noise < math.inf
-    )
+) -> dict[str, float]:
+    """The harm of every layer that adds any error, worst first.
+
+    An unmeasured layer is taken to pass on as much of its error as the more harmless measured ones do.
+    """
+    own = {name: each.own.noise for name, each in traces.items() if each.own.noise or name in misplaced}
+    ratios = sorted(each / own[name] for name, each in effects.items() if own[name] < math.inf)
     usual, floor = ratios[len(ratios) // 4] if ratios else 1.0, _DOMINANT * min(verdict.noise, 1.0)
+    harm = {name: effects.get(name, each if math.isinf(each) else each * usual) for name, each in own.items()}
 
     def key(name: str) -> tuple[int, float]:
-        own = traces[name].own.noise
-        if math.isinf(own) and effects.get(name, math.inf) >= floor:
+        if math.isinf(own[name]) and harm[name] >= min(floor, _HARMLESS):
             return 0, 0.0  # these stay in the graph's order, since the first one spoils the rest
-        effect = effects.get(name, own * usual)
-        if verdict.failures and effect >= floor and name in effects:
-            return 1, -effect
-        return 2 if name in misplaced else 3, -effect
+        dominant = verdict.failures and name in effects and harm[name] >= floor
+        return 1 if dominant else 2 if name in misplaced else 3, -harm[name]
 
-    return sorted((name for name in traces if traces[name].own.noise or name in misplaced), key=key)
+    return {name: harm[name] for name in sorted(own, key=key)}
+
+
+def cure_order(
+    pairing: Pairing, rows: Mapping[str, TensorRow], harm: Mapping[str, float], verdict: Verification
+) -> tuple[list[str], list[int]]:
+    """The layers in the order in which to widen them, and how many are worth trying first."""
+    broken = [name for name in harm if rows[name].own_db == -EXACT_DB]
+    if not broken:  # errors add up, so fewer of the worst layers than this cannot be enough
+        left = np.cumsum(list(harm.values())[::-1])[::-1]
+        return list(harm), [1 if verdict.is_broken else max(1, int((left > 2 * left[0] / verdict.excess).sum()))]
+    # What comes near FP16's limit on the traced samples may pass it on others.
+    high = {name for name, row in rows.items() if FP16_MAX / HEADROOM < row.fp32.peak < -MASKED}
+    near = [name for name in rows if rows[name].type == "fp16" and not high.isdisjoint([name, *pairing.before(name)])]
+    return list(dict.fromkeys([*broken, *near, *harm])), [1, len(broken), len({*broken, *near})]
 
 
 def describe(
     tracer: Tracer,
     traces: dict[str, Trace],
     rows: Mapping[str, TensorRow],
-    ranked: list[str],
+    ranked: Iterable[str],
     effects: Mapping[str, float],
     misplaced: Mapping[str, str],
 ) -> list[Suspect]:
@@ -151,6 +170,6 @@ def describe(
 
 def fit_for_fp16(pairing: Pairing, rows: Mapping[str, TensorRow]) -> set[str]:
     """Quantized layers that FP16 holds with room to spare."""
-    roomy = {name for name, row in rows.items() if 2**-8 < row.fp32.peak < FP16_MAX / 4}
+    roomy = {name for name, row in rows.items() if 2**-8 < row.fp32.peak < FP16_MAX / HEADROOM}
     quantized = (name for name in roomy if rows[name].type in QUANTIZED_NAMES.values())
     return {name for name in quantized if roomy.issuperset(pairing.before(name))}

@@ -55,7 +55,7 @@ class _Witnesses:
             before = self._from_source(*sources[0], len(after), chosen)
             additive = [each for each in sources[1:] if each[1] == 2 or each[0].op in ("Add", "Sub")]
             bias = self._from_source(*additive[0], len(after), chosen) if additive else np.ones(len(after))
-            factors = _judged(before, after, np.where(np.isnan(bias), 1, bias))
+            factors = _judged(before, after, bias)
             if _distance(factors, 1.0) > _SAME:
                 chosen[id(region)] = factors
         return [(region, chosen[id(region)]) for region in regions if id(region) in chosen]
@@ -121,10 +121,13 @@ def _distance(one: np.ndarray, other: np.ndarray | float) -> float:
 
 def _judged(before: np.ndarray, after: np.ndarray, bias: np.ndarray) -> np.ndarray:
     """The weights before a region are the best witness, unless the other two agree against them."""
-    lead = _distance(after, bias) - _distance(before, bias)
-    doubtful = (_gaps(before, after) > _CLEARLY_DIFFERENT) & (_gaps(after, bias) < _gaps(before, bias))
+    referee = np.where(np.isnan(bias), 1, bias)
+    lead = _distance(after, referee) - _distance(before, referee)
     if lead < -_SAME:
-        before = np.where(_gaps(before, after) > _SAME, after, before)
+        before = np.where((_gaps(before, after) > _SAME) & ~np.isnan(after), after, before)
     elif lead < _SAME:
+        doubtful = (_gaps(before, after) > _CLEARLY_DIFFERENT) & (_gaps(after, referee) < _gaps(before, referee))
         before = np.where(doubtful, after, before)
-    return np.where(np.isnan(before), np.where(np.isnan(after), 1, after), before)
+    elif (common := before / after)[~np.isnan(common)].size:  # a fault further on has spoilt `after`
+        after = np.where(np.isnan(bias), after * np.nanmedian(common), bias)
+    return np.where(np.isnan(before), np.where(np.isnan(after), referee, after), before)

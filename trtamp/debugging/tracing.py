@@ -18,6 +18,7 @@ from trtamp.debugging.pairing import Pairing
 from trtamp.debugging.statistics import MASKED, Census, Difference
 from trtamp.graph.cutting import excerpt
 from trtamp.graph.model import Builder, Model
+from trtamp.graph.operators import Trait, has
 from trtamp.graph.session import RunError, Session
 from trtamp.numerics import FP16, FP32, MASK_FLOOR, amp_cast
 from trtamp.parallel import in_parallel
@@ -80,20 +81,29 @@ class Tracer:
         for name in self.pairing.twins if loud else ():
             for earlier in self.pairing.before(name):
                 readers.setdefault(earlier, []).append(name)
-        # After a real fault, the next layer is sound on FP32's inputs.
-        inner = [name for name in loud if any(each in loud for each in readers.get(name, ()))]
+        # A factor passes unseen through a Relu or the like, and shows again where it is undone.
+        carriers = dict(loud)
+        for name in self.pairing.twins:
+            if name in carriers:
+                passing = (each for each in readers.get(name, ()) if has(self.pairing.node(each), Trait.LINEAR))
+                carriers |= dict.fromkeys(passing)
+        inner: list[str] = []
+        for name in (name for name in reversed(self.pairing.twins) if name in carriers):
+            inner += [name] if any(each in loud or each in inner for each in readers.get(name, ())) else []
         if not inner:
             return
-        whole, self.pairing = self.pairing, self.pairing.without(inner)
-        ends = {each for name in inner for each in readers[name]}.difference(inner)
-        faulty = set(self._loud([name for name in self.pairing.twins if name in ends]))
-        for name in reversed(inner):
-            if faulty.intersection(readers[name]):
-                faulty.add(name)
-        self.pairing = whole.without(set(inner) - faulty)
+        ends = {each for name in inner for each in readers[name]}
+        faulty = self._loud([name for name in self.pairing.twins if name in ends or name in inner], unforced=inner)
+        undone: set[str] = set()
+        for name in inner:
+            if name in faulty and all(
+                each in undone or (each in loud and each not in faulty) for each in readers[name]
+            ):
+                undone.add(name)
+        self.pairing = self.pairing.without(undone)
 
-    def _loud(self, names: list[str]) -> dict[str, None]:
-        traces = self._trace(names, self.feeds[:1], total=False, own=True, contents=False)
+    def _loud(self, names: list[str], unforced: Sequence[str] = ()) -> dict[str, None]:
+        traces = self._trace(names, self.feeds[:1], total=False, own=True, contents=False, unforced=unforced)
         return dict.fromkeys(name for name, each in traces.items() if _LOUD < each.own.noise < math.inf)
 
     def trace(self, advance: Advance) -> dict[str, Trace]:
@@ -104,13 +114,17 @@ class Tracer:
         traces = self._trace(names, self.feeds, total=True, own=False, contents=False)
         return {name: each.total.db for name, each in traces.items()}
 
-    def forced(self, names: Sequence[str], inner: Sequence[str] = ()) -> Iterator[tuple[Feed, Feed, Feed]]:
+    def forced(
+        self, names: Sequence[str], inner: Sequence[str] = (), unforced: Sequence[str] = ()
+    ) -> Iterator[tuple[Feed, Feed, Feed]]:
         """For each feed: FP32's tensors, what the candidate's layers get of them, and what they make.
 
-        `inner` names tensors of the candidate to give as well.
+        `inner` names tensors of the candidate to give as well. Those in `unforced` keep the candidate's values.
         """
         pairing = self.pairing
-        layers = Tap(self.rounded, [*(pairing.twins[name] for name in names), *inner], pairing.originals)
+        layers = Tap(
+            self.rounded, [*(pairing.twins[name] for name in names), *inner], pairing.without(unforced).originals
+        )
         needed = [pairing.originals[twin] for twin in layers.inputs.values() if twin in pairing.originals]
         reference = Tap(self.exact, [*names, *needed])
         for feed in self.feeds:
@@ -126,13 +140,14 @@ class Tracer:
         total: bool,
         own: bool,
         contents: bool,
+        unforced: Sequence[str] = (),
         advance: Advance = lambda count: None,
     ) -> dict[str, Trace]:
         traces, twins = {name: Trace() for name in names}, self.pairing.twins
         for window in self._windows(names) if own else [names]:
             free = Tap(self.rounded, [twins[name] for name in window] if total else ())
             reference = None if own else Tap(self.exact, window)
-            runs = ((reference(feed), {}, {}) for feed in feeds) if reference else self.forced(window)
+            runs = ((reference(feed), {}, {}) for feed in feeds) if reference else self.forced(window, (), unforced)
             for feed, (exact, given, alone) in zip(feeds, runs, strict=False):
                 rounded = free(self._for_candidate(feed))
                 work = [

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp import numerics
-from trtamp.graph.model import Model, Node, producer
+from trtamp.graph.model import Model, Node, producer, redirect
 from trtamp.graph.operators import Trait, has, is_heavy, output_axis
 from trtamp.numerics import FP32, QUANTIZED
 
@@ -43,12 +43,21 @@ def _broadcast(node: Node, slot: int, values: np.ndarray) -> np.ndarray | None:
     return spread if all(a in (1, b) for a, b in zip(spread.shape, values.shape, strict=False)) else None
 
 
-def mend_axes(model: Model) -> dict[str, str]:
+def store_weights(model: Model) -> None:
+    """Quantize now the float weights that the graph quantizes on every load."""
+    for node in model.graph.nodes:
+        constant = node.kind == "QuantizeLinear" and node.constant(0) is not None
+        if constant and node.outputs[0] not in model.outputs and (values := stored_values(node.outputs[0])) is not None:
+            redirect(node.outputs[0], gs.Constant(node.outputs[0].name, values.astype(node.outputs[0].dtype)))
+    model.graph.cleanup()
+
+
+def mend_axes(model: Model) -> tuple[dict[str, str], list[str]]:
     """Says what is wrong for each layer whose weight has its scales on another axis than its output channels.
 
-    Scales that do not even fit their axis are moved, so that the model runs.
+    Scales that do not even fit their axis are moved, so that the model runs. Their layers are returned too.
     """
-    faults = {}
+    faults, invalid = {}, []
     for node in (node for node in model.graph.nodes if is_heavy(node) and has(node, Trait.BILINEAR)):
         weight = node.inputs[1]
         dequantizer = producer(weight)
@@ -69,4 +78,5 @@ def mend_axes(model: Model) -> dict[str, str]:
         )
         for each in () if fits else pair:
             each.attrs["axis"] = wanted
-    return faults
+        invalid += [] if fits else [node.name]
+    return faults, invalid

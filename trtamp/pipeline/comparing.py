@@ -46,9 +46,7 @@ def compare(
     with contest.engine(engine) as opened:
         if opened:
             with stages.stage("run the engine"):
-                found["engine"] = verifier.judge_outputs(
-                    engine_results(opened, contest.source, contest.samples), "engine"
-                )
+                found["engine"] = verifier.judge_outputs(engine_results(opened, contest.samples), "engine")
     if side.model:
         found["simulated"] = verifier.judge(side.model)
     if side.saved:
@@ -68,4 +66,6 @@ def compare(
 def blame(simulated: Verification | None, engine: Verification | None) -> str | None:
     if simulated and engine and engine.failures and not follows(engine, simulated):
         return "TensorRT"
-    return "rounding" if simulated and (simulated.failures or (engine and engine.failures)) else None
+    return (
+        "rounding" if simulated and simulated.outputs and (simulated.failures or (engine and engine.failures)) else None
+    )

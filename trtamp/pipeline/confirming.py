@@ -46,7 +46,7 @@ def examine(engine: Engine, job: Job, typed: Model, held_out: Verifier | None) -
         return check
     shapes = check_shapes(engine, job.source, typed, held_out.samples, job.profiles, job.progress)
     try:
-        verification = held_out.judge_outputs(engine_results(engine, job.source, held_out.samples), "engine")
+        verification = held_out.judge_outputs(engine_results(engine, held_out.samples), "engine")
     except InputError:
         job.notes.append("The data's shapes are outside the profiles, so the engine ran only on cuts of it that fit.")
         verification = None

@@ -16,6 +16,7 @@ from trtamp.debugging.diagnosis import (
     MOST_MEASURED,
     Diagnosis,
     EngineFault,
+    cure_order,
     describe,
     fit_for_fp16,
     measure_effects,
@@ -25,9 +26,10 @@ from trtamp.debugging.diagnosis import (
 from trtamp.debugging.pairing import Pairing, pair_tensors
 from trtamp.debugging.rebalancing import rebalanced
 from trtamp.debugging.reproducing import check_reproduction_folder, write_reproduction
+from trtamp.debugging.statistics import TensorRow
 from trtamp.debugging.tracing import Tracer
-from trtamp.debugging.weights import mend_axes
-from trtamp.errors import InputError
+from trtamp.debugging.weights import mend_axes, store_weights
+from trtamp.errors import InputError, listed
 from trtamp.files import PathLike, Scratch
 from trtamp.graph.census import has_quantizers
 from trtamp.graph.loading import ModelSource
@@ -79,7 +81,8 @@ def debug(
     typed = contest.candidate.model
     if typed is None or typed is contest.source:
         raise InputError("debug looks inside both graphs. Give the FP32 ONNX file, and an ONNX file or output folder.")
-    wrong_axes = mend_axes(typed)
+    wrong_axes, invalid = mend_axes(typed)
+    store_weights(typed)
     verdict = contest.verifier.judge(typed)
     traced = _with_worst(contest.samples, verdict, _WORST_TRACED, _USUAL_TRACED)
     with stages.stage("pair"):
@@ -107,9 +110,10 @@ def debug(
     if reproduce is not None and suspects:
         write_reproduction(tracer, suspects[0].tensor, reproduce)
     del tracer
-    found = (
-        _cured(contest, pairing, fit_for_fp16(pairing, rows), ranked, verdict) if cure and verdict.failures else None
-    )
+    if invalid:
+        complaint = f"the weight scales of {listed(invalid)} do not fit; these errors are with their axis corrected"
+        verdict = verdict.replace(passed=False, failures=(complaint, *verdict.failures), excess=max(verdict.excess, 1))
+    found = _cured(contest, pairing, rows, ranked, verdict) if cure and verdict.failures else None
     on_gpu, fault = _on_gpu(contest, typed, verdict, engine)
     wrong = (row for name, row in rows.items() if traces[name].total.noise == float("inf"))
     return Diagnosis(
@@ -122,6 +126,7 @@ def debug(
         engine_fault=fault,
         layers=tuple(rows.values()),
         notes=tuple(contest.notes),
+        seconds=stages.seconds,
     )
 
 
@@ -145,18 +150,20 @@ def _paired(source: Model, typed: Model) -> Pairing:
 
 
 def _cured(
-    contest: Contest, pairing: Pairing, halved: set[str], ranked: list[str], verdict: Verification
+    contest: Contest, pairing: Pairing, rows: dict[str, TensorRow], ranked: dict[str, float], verdict: Verification
 ) -> Cure | None:
     if not ranked:
         return None
     prepared, _ = prepare(contest.source, ["fp16"])
-    pinnable = {name for node in prepared.nodes() for name in (node.name, *node.sources)}
+    pinnable = {name: node.kind for node in prepared.nodes() for name in (node.name, *node.sources)}
     quick = contest.verifier
     if contest.samples.count > 2 * _STEERING_SAMPLES and not contest.tolerance.check:
         # The worst samples would bias a measure of the average, and only they may show an overflow.
         some = _with_worst(contest.samples, verdict, _WORST_TRACED * verdict.is_broken, _STEERING_SAMPLES)
         quick = contest.verifier.on(some, "cure")
-    return Curer(pairing, halved, pinnable).find(ranked, quick, contest.verifier)
+    return Curer(pairing, fit_for_fp16(pairing, rows), pinnable).find(
+        *cure_order(pairing, rows, ranked, verdict), quick, contest.verifier
+    )
 
 
 def _on_gpu(
@@ -165,7 +172,7 @@ def _on_gpu(
     with contest.engine(wanted) as engine:
         if engine is None:
             return None, None
-        verdict = contest.verifier.judge_outputs(engine_results(engine, contest.source, contest.samples), "engine")
+        verdict = contest.verifier.judge_outputs(engine_results(engine, contest.samples), "engine")
     if blame(simulated, verdict) != "TensorRT":
         return verdict, None
     samples = _with_worst(contest.samples, verdict, _WORST_TRACED, _USUAL_TRACED)
@@ -175,7 +182,7 @@ def _on_gpu(
         scratch = Scratch()
         verifier = Verifier.measuring(part, samples)
         with contest.built(part, scratch) as engine:
-            actual = verifier.judge_outputs(engine_results(engine, contest.source, samples), "engine")
+            actual = verifier.judge_outputs(engine_results(engine, samples), "engine")
         return None if follows(actual, verifier.judge(part)) or follows(actual, simulated) else actual
 
     return verdict, first_departure(typed, departure)

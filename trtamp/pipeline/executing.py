@@ -12,6 +12,7 @@ from trtamp.comparison.verifier import Outputs, Verification, Verifier
 from trtamp.data.layout import Feed, batched_inputs
 from trtamp.data.profiles import resized
 from trtamp.data.samples import Batch, Samples, read_samples
+from trtamp.errors import InputError, listed
 from trtamp.graph.model import Model
 from trtamp.graph.session import RunError
 from trtamp.numerics import FP32, amp_cast
@@ -34,34 +35,30 @@ def open_built(path: Path, plugins: Sequence[str]) -> Engine:
     return Engine(path, contexts=1, plugin_libraries=plugins, warm_up=False, kernel_cache=False, allow_host_code=True)
 
 
-def engine_results(engine: Engine, source: Model, samples: Samples) -> Iterator[tuple[Batch, Outputs]]:
-    batched = batched_inputs(source.inputs) & engine.inputs.keys()
+def engine_results(engine: Engine, samples: Samples) -> Iterator[tuple[Batch, Outputs]]:
+    """Each batch is cut, or filled with repeats, to sizes that the engine takes."""
+    from trtamp.serving.calls import calls_for
+
     for batch in samples:
-        yield batch, call_in_parts(engine, batch.feed, batched if samples.joins else set())
+        parts = [(call, _infer(engine, call.feed)) for call in calls_for(engine, [batch], join=False)]
+        call, outputs = parts[0]
+        for name, first in outputs.items():
+            if call.sent != len(batch.positions) and first.shape[:1] == (call.sent,):
+                outputs[name] = np.concatenate([found[name][: len(each.positions)] for each, found in parts])
+        yield batch, outputs
 
 
-def call_in_parts(engine: Engine, feed: Feed, batched: set[str]) -> Outputs:
-    """A batch is split, or filled with repeats, to a size that the engine takes. Narrow floats come back as FP32."""
-    from trtamp.serving.batching import batch_range, with_batch
+def _infer(engine: Engine, feed: Feed) -> Outputs:
+    return {name: amp_cast(array, FP32) for name, array in engine.infer(_typed(engine, feed)).items()}
 
-    feed = {name: feed[name].astype(spec.dtype, copy=False) for name, spec in engine.inputs.items()}
-    rows = {len(feed[name]) for name in batched}
-    count = rows.pop() if len(rows) == 1 else 0
-    fixed = [size for name in batched if isinstance(size := (engine.inputs[name].shape or [None])[0], int)]
-    sizes = fixed or [min(max(count, each[0]), each[-1]) for p in engine.profiles if (each := batch_range(p, batched))]
-    size = min(sizes, key=lambda each: abs(each - count), default=count) if count else count
-    if size == count:
-        return {name: amp_cast(array, FP32) for name, array in engine.infer(feed).items()}
-    parts = [
-        engine.infer(with_batch(feed | {name: feed[name][start : start + size] for name in batched}, batched, size))
-        for start in range(0, count, size)
-    ]
-    return {
-        name: amp_cast(
-            np.concatenate([each[name] for each in parts])[:count] if first.shape[:1] == (size,) else first, FP32
+
+def _typed(engine: Engine, feed: Feed) -> Feed:
+    """The data is read for the source, whose types an engine need not have."""
+    if missing := [name for name in engine.inputs if name not in feed]:
+        raise InputError(
+            f"The engine has the input {listed(missing)}, and the source has {listed(feed)}. Check both paths."
         )
-        for name, first in parts[0].items()
-    }
+    return {name: feed[name].astype(spec.dtype, copy=False) for name, spec in engine.inputs.items()}
 
 
 def follows(engine: Verification, simulated: Verification) -> bool:
@@ -88,9 +85,7 @@ def check_shapes(
             verifier = Verifier.measuring(source, whole, progress, "verify")
         except RunError:  # the model itself does not take these shapes together
             continue
-        actual = verifier.judge_outputs(
-            ((batch, call_in_parts(engine, batch.feed, set())) for batch in whole), "engine"
-        )
+        actual = verifier.judge_outputs(((batch, _infer(engine, batch.feed)) for batch in whole), "engine")
         simulated = verifier.judge(typed)
         text = " ".join(f"{name}:{shape_text(shape)}" for name, shape in shapes.items())
         checks.append(
@@ -114,5 +109,4 @@ def latency_ms(engine: Engine, source: Model, samples: Samples | None) -> float:
 
     usual = {name: span.opt for profile in engine.profiles[:1] for name, span in profile.items()}
     feed = shaped_feed(samples, source, usual) if samples else engine.example(seed=0)
-    typed = {name: feed[name].astype(spec.dtype, copy=False) for name, spec in engine.inputs.items()}
-    return time_engine(engine, typed, seconds=0.5, transfers=False).p50_ms
+    return time_engine(engine, _typed(engine, feed), seconds=0.5, transfers=False).p50_ms

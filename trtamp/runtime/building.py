@@ -62,6 +62,9 @@ def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob
     job = replace(job, target=replace(job.target, capabilities=job.target.for_types(types)))
     job = replace(job, sparse=has_sparse_layers(model))
     seen = _attempt(onnx_path, engine_path, job, advance)
+    while not job.target.chosen and (rest := _without_refusing_gpus(job.target.capabilities, seen)):
+        job = replace(job, target=replace(job.target, capabilities=rest))
+        seen = _attempt(onnx_path, engine_path, job, advance)
     if not seen.last("built"):
         raise _explained(model, seen, job, advance)
     return EngineInfo(
@@ -76,6 +79,17 @@ def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob
         sparse_weights=job.sparse,
         plugins=tuple(map(os.path.basename, job.plugins)),
     )
+
+
+def _refusing_gpus(seen: Transcript) -> set[int]:
+    """Some GPUs lack an operation in one type only, as sm75 lacks an FP32 MatMul."""
+    return {int(each) for text in seen.all("error") for each in re.findall(r"\(SM(\d+)\)", text)}
+
+
+def _without_refusing_gpus(capabilities: tuple[int, ...], seen: Transcript) -> tuple[int, ...]:
+    """Empty if there is nothing to try again."""
+    refusing = set() if seen.last("built") else _refusing_gpus(seen).intersection(capabilities)
+    return tuple(each for each in capabilities if refusing and each not in refusing)
 
 
 def _attempt(onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance) -> Transcript:
@@ -134,6 +148,8 @@ def _explained(model: Model, seen: Transcript, job: BuildJob, advance: Advance) 
         )
     elif node.op in _NOT_IN_RTX and job.target.backend == "rtx":
         advice = f"It has no {node.op}: use --backend tensorrt, or cut the graph before it with --outputs."
+    elif _refusing_gpus(seen):
+        advice = "Give it another type with --keep, or choose another --gpu."
     else:
         advice = "Check the shapes, cut the graph before it with --outputs, or try the other --backend."
     return BuildError(f"{title} {what} node {node.name!r} ({node.kind}): {one_line(cause)}. {advice}", node.name)

@@ -58,6 +58,14 @@ def make_logger(trt: Any) -> Any:
     return Logger()
 
 
+def register_plugins(trt: Any, library: str) -> None:
+    registry = trt.get_plugin_registry()
+    known = len(registry.all_creators)
+    ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+    if len(registry.all_creators) == known:  # it did not register itself
+        registry.load_library(library)
+
+
 def add_profiles(builder: Any, config: Any, network: Any, job: dict[str, Any]) -> bool:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     for given in job["profiles"] or [{}]:
@@ -97,11 +105,7 @@ def build(job: dict[str, Any]) -> None:
     if hasattr(trt, "init_libnvinfer_plugins"):
         trt.init_libnvinfer_plugins(logger, "")
     for library in job["plugins"]:
-        registry = trt.get_plugin_registry()
-        known = len(registry.all_creators)
-        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
-        if len(registry.all_creators) == known:  # it did not register itself
-            registry.load_library(library)
+        register_plugins(trt, library)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib
 import threading
 from functools import cache
 from typing import Any
 
 from trtamp.errors import InputError, MachineError, one_line
+from trtamp.runtime.child import register_plugins
 from trtamp.runtime.targets import MODULES, TITLES
 
 
@@ -47,17 +47,13 @@ class Library:
         with self._lock:
             if path in self._plugins:
                 return
-            registry = self.trt.get_plugin_registry()
-            known = len(registry.all_creators)
             try:
-                ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+                register_plugins(self.trt, path)
             except OSError as error:
                 raise InputError(
                     f"Cannot load the plugin library '{path}': {one_line(error)}. Build it for this machine and for "
                     f"{self.title} {self.version}."
                 ) from error
-            if len(registry.all_creators) == known:  # it did not register itself
-                registry.load_library(path)
             self._plugins.add(path)
 
 

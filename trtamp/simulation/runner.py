@@ -32,7 +32,7 @@ class SimulatorRunner(OnnxrtRunner):
         self.sess, self.workers = self._session.native, self._session.workers
 
     def infer_impl(self, feed_dict: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        feed = {each.name: amp_cast(amp_cast(feed_dict[each.name], each.dtype), FP32) for each in self._model.inputs}
+        feed = {each.name: _as_input(feed_dict[each.name], each.dtype) for each in self._model.inputs}
         start = time.perf_counter()
         results = self._session.run(feed)
         self.inference_time = time.perf_counter() - start
@@ -40,6 +40,12 @@ class SimulatorRunner(OnnxrtRunner):
 
     def deactivate_impl(self) -> None:
         del self.sess, self._session
+
+
+def _as_input(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A candidate may take narrower floats or integers than its source."""
+    with np.errstate(over="ignore"):
+        return amp_cast(array.astype(dtype, copy=False), FP32)
 
 
 def _as_array(value: Any) -> np.ndarray:
