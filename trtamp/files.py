@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import glob
 import hashlib
 import os
 import secrets
 import shutil
 import tempfile
+import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trtamp.errors import InputError, MachineError
 
 PathLike = str | os.PathLike[str]
+
+_ABANDONED_AFTER = 24 * 3600
 
 
 @contextmanager
@@ -67,9 +71,14 @@ class Scratch:
 def replacing(target: PathLike) -> Iterator[Path]:
     """Give a path to make a file or folder at. It takes the place of `target` only once it is whole."""
     place = Path(target).resolve()
-    draft = place.with_name(f".{place.name[:100]}.{secrets.token_hex(4)}.tmp")
+    stem = f".{place.name[:100]}."
+    draft = place.with_name(f"{stem}{secrets.token_hex(4)}.tmp")
     with writing(target):
         place.parent.mkdir(parents=True, exist_ok=True)
+        for abandoned in place.parent.glob(f"{glob.escape(stem)}{'[0-9a-f]' * 8}.tmp"):  # by a run that was killed
+            with suppress(OSError):
+                if time.time() - abandoned.stat().st_mtime > _ABANDONED_AFTER:
+                    _remove(abandoned)
         try:
             yield draft
             try:

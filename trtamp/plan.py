@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import zipfile
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 from pydantic import Field, field_serializer
 
+from trtamp.data.arrays import open_arrays
 from trtamp.documents import Document, Record
 from trtamp.errors import InputError
 from trtamp.files import PathLike, reading, writing
@@ -134,12 +134,12 @@ class Plan(Document):
         if not plan.edits:
             return plan
         beside = _edits_path(path)
+        with reading(beside, "plan's weight edits"):
+            beside.stat()
         try:
-            with reading(beside, "plan's weight edits"), np.load(beside, allow_pickle=False) as arrays:
-                values = tuple(arrays[name] for name in arrays.files)
+            stored = open_arrays(beside)
+            values = tuple(each.whole() for each in stored.values()) if isinstance(stored, dict) else ()
         except InputError:
-            raise
-        except (ValueError, EOFError, TypeError, zipfile.BadZipFile):
             values = ()
         if _digest(values) != plan.edits_digest or len(values) != len(plan.edits):
             raise InputError(f"'{beside}' is damaged or belongs to another plan. Copy it together with '{path}'.")

@@ -18,6 +18,12 @@ BATCH = 8
 LOG = ROOT / "build/benchmark.log"
 
 
+def prepare_children():
+    os.environ["PYTHONPATH"] = str(HERE)
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    LOG.parent.mkdir(exist_ok=True)
+
+
 def timed(*command):
     """Seconds and peak GiB of a whole process, and what it printed."""
     start = time.perf_counter()
@@ -77,6 +83,10 @@ def quality(stem, candidate):
     return found | {"layers": len(layers), "8-bit layers": sum(each.eight_bit for each in layers)}
 
 
+def nodes_of(folder):
+    return json.loads(Path(folder, "plan.json").read_text())["nodes"]
+
+
 def measure(name, precisions, peer, work):
     stem = work / name
     model, data = f"{stem}.onnx", f"{stem}.calibration.npz"
@@ -90,13 +100,15 @@ def measure(name, precisions, peer, work):
         cost, _ = timed(peer, HERE / "peer.py", "convert", name, precision, work)
         judged = {} if precision == "fp16" else in_child("quality", stem, f"{stem}.modelopt-{precision}.onnx")
         yield f"ModelOpt {precision}", cost | judged
-        options = ["--no-engine", "--precision", precision]
+        options = ["--no-engine", "--precision", precision, "--no-reuse"]
         cost, manifest = ours("compile", out := f"{stem}.{precision}", *options)
         if precision == "fp16":  # ONNX Runtime widens FP16, so only the simulator can judge it
             judged = {"SQNR dB": manifest["verification"]["outputs"]["out"]["sqnr_db"]}
         else:
             judged = in_child("quality", stem, f"{out}/model.onnx")
         yield f"trtamp {precision}", cost | judged | {"narrow %": 100 * manifest["multiply_adds"].get(precision, 0)}
+        pin = next(name for name, each in nodes_of(out).items() if each["op"] in ("Conv", "MatMul"))
+        yield f"trtamp {precision} again, with a pin", ours("compile", out, *options[:-1], f"--keep={pin}")[0]
         if precision == "int8":
             cost, facts = ours("calibrate", f"{stem}.json", "--calibrator", "entropy")
             yield "trtamp calibrate, entropy", cost
@@ -127,10 +139,8 @@ def main():
     sources = {name: given.images if name in IMAGE_MODELS else given.sentences for name in given.models}
     if not any(sources.values()):
         parser.error("give --images, --sentences or both")
-    os.environ["PYTHONPATH"] = str(HERE)
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    prepare_children()
     given.work.mkdir(parents=True, exist_ok=True)
-    LOG.parent.mkdir(exist_ok=True)
     peer = given.peer_python or peer_environment()
     columns = [
         "seconds",

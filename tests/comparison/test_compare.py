@@ -109,3 +109,12 @@ def test_the_engine_stands_beside_the_simulator():
     if found.engine is None:
         pytest.skip(found.notes[0])
     assert found.passed and abs(found.engine.db - found.simulated.db) < 6
+
+
+def test_the_repeats_that_fill_a_fixed_batch_are_not_counted():
+    text = "(float[4,3] x) => (float[4,3] y) {{ y = {}(x) }}"
+    x = np.float32([[3, 1, 2]] * 4 + [[1, -9, 0]])
+    errors = trtamp.compare(
+        model(text.format("Identity")), model(text.format("Abs")), x, engine=False
+    ).simulated.outputs["y"]
+    assert errors.agreement == 4 / 5

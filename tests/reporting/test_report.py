@@ -74,7 +74,7 @@ def test_planned_types_stand_beside_built_ones():
         trtamp.compile(source, precision="int8", data=kit.noise(source), keep=["head=fp16"], backend="rtx", gpu="sm89")
     )
     built = dict(re.findall(r"<td>(\w+)<td>Conv<td><span[^>]*>\w+</span><td>([^<]*)", html))
-    assert built == {"stem": "8-bit correlation", "inner": "8-bit correlation", "head": "fp16 correlation"}
+    assert built == {"stem": "8-bit conv", "inner": "8-bit conv", "head": "fp16 conv"}
 
 
 def test_its_command_makes_the_same_model_again(tmp_path, monkeypatch):

@@ -125,7 +125,6 @@ def test_tensorrt_builds_for_the_gpu_present():
     assert convert(source, "int8", data=noise(source), engine=True).manifest.engine.backend == "tensorrt"
 
 
-@pytest.mark.rtx
 def test_a_gpu_that_lacks_an_fp32_matmul_is_left_out_unless_it_was_named():
     gpus = trtamp.compile(
         kit.mlp(), keep=["first"], backend="rtx", hardware_compatible=os.path.exists("/dev/nvidiactl")
@@ -135,7 +134,6 @@ def test_a_gpu_that_lacks_an_fp32_matmul_is_left_out_unless_it_was_named():
         trtamp.compile(kit.mlp(), keep=["first"], backend="rtx", gpu="sm75")
 
 
-@pytest.mark.rtx
 def test_builder_options_reach_the_builder_or_say_why_not(tmp_path):
     options = {
         "backend": "rtx",
@@ -167,3 +165,13 @@ def test_tensorrt_fills_a_timing_cache_and_builds_compatible_engines(tmp_path):
     with pytest.raises(trtamp.InputError, match="not a timing cache"):
         trtamp.compile(kit.convnet(), **options)
     assert (tmp_path / "cache").read_text() == "mine"
+
+
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="needs a machine with no GPU")
+@pytest.mark.parametrize("make", [mlp, convnet])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8", "fp8"])
+def test_the_default_gpus_cost_no_layer_its_type(make, precision):
+    source = make()
+    options = {"precision": precision, "data": noise(source), "tolerance": "none", "backend": "rtx"}
+    default, named = trtamp.compile(source, **options), trtamp.compile(source, **options, gpu="sm89")
+    assert types(default) == types(named) and default.manifest.multiply_adds == named.manifest.multiply_adds

@@ -7,7 +7,7 @@ from typing import Any
 
 MODEL = "an ONNX file, or hf://owner/repo/file.onnx"
 INCLUDE = "the folder with TensorRT's headers; default: $TENSORRT_INCLUDE_DIR, or the system's"
-LABELS = "the class of each sample: a .npy file, or a text file with one on each line"
+LABELS = "class numbers (.npy, text or CSV), rows of file and class, class names, or folders, filenames or column"
 TOLERANCE = "sqnr=30, cosine=0.999, agreement=0.99, top1-drop=0.005 or abs=A,rel=R, each also as OUTPUT:..."
 
 
@@ -78,7 +78,7 @@ def data_options(group: Any, required: bool = False) -> None:
     add("--data", metavar="D", required=required, help="real inputs: .npz or .npy, images, text, or a folder of them")
     add("--samples", metavar="N", type=int, help="use only this many samples")
     add("--preprocess", metavar="P", help="for images: a preset such as imagenet, or steps")
-    add("--tokenizer", metavar="T", help="for text: a tokenizer.json, or hf://owner/repo")
+    add("--tokenizer", metavar="T", help="for text: tokenizer.json or hf://owner/repo[,text=C,pair=C,max-length=N]")
 
 
 def calibration_options(group: Any) -> None:

@@ -132,8 +132,12 @@ class Verifier:
         general: list[Reading] = []
         try:
             for (batch, actual), expected in zip(results, self._reference, strict=True):
-                labels = None if self._labels is None else self._labels.take(batch.positions, mode="clip")
-                noise = np.zeros(len(batch.positions))
+                actual, expected = (
+                    {n: batch.without_repeats(a) for n, a in each.items()} for each in (actual, expected)
+                )
+                positions = batch.without_repeats(batch.positions)
+                labels = None if self._labels is None else self._labels.take(positions, mode="clip")
+                noise = np.zeros(len(positions))
                 for name, reference in expected.items():
                     output = sums.setdefault(name, ErrorSums(name in self._heads))
                     share = output.add(reference, actual.get(name), len(noise), labels)
@@ -143,7 +147,7 @@ class Verifier:
                 if matches:
                     noise += matches.add(expected, actual)
                 worst = heapq.nlargest(
-                    _WORST_SAMPLES, {*worst, *zip(noise.tolist(), (-batch.positions).tolist(), strict=True)}
+                    _WORST_SAMPLES, {*worst, *zip(noise.tolist(), (-positions).tolist(), strict=True)}
                 )
                 kept += [(expected, actual)] if tolerance.check else []
         except RunError as error:  # FP32 ran on these inputs, so rounding has moved an index or a shape

@@ -26,7 +26,7 @@ Axis = tuple[str, int]
 def parse_profiles(specs: ShapeSpecs, inputs: Sequence[Variable]) -> list[Profile]:
     """Read `NAME:MIN,OPT,MAX` or `NAME:SHAPE` texts. A name that is given again starts another profile."""
     if isinstance(specs, Mapping):
-        specs = [f"{name}:{_as_text(shapes)}" for name, shapes in specs.items()]
+        specs = [f"{name}:{shapes_text(shapes)}" for name, shapes in specs.items()]
     profiles: list[Profile] = []
     for spec in specs if isinstance(specs, Iterable) and not isinstance(specs, str) else [specs]:
         name, _, text = str(spec).rpartition(":")
@@ -175,7 +175,7 @@ def _least_accepted(sizes: dict[Axis, int], axes: list[Axis], feed: Feed, accept
     return good
 
 
-def _as_text(shapes: Any) -> str:
+def shapes_text(shapes: Any) -> str:
     if isinstance(shapes, str):
         return shapes
     try:

@@ -96,6 +96,11 @@ class Samples:
         units = np.flatnonzero(self.chosen)
         return self._only(units[evenly(len(units), max(1, -(-count * len(units) // self.count)))])
 
+    def at(self, positions: Iterable[int]) -> Samples:
+        """Those at these positions in the data, with any that share a fixed batch with them."""
+        units = np.flatnonzero(self.chosen).repeat(self.sizes[self.chosen])
+        return self._only(units[np.isin(self.positions, list(positions))])
+
     def split(self) -> tuple[Samples, Samples]:
         """Three quarters to calibrate on and one to verify on. A single unit has to serve for both."""
         units = np.flatnonzero(self.chosen)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
-from trtamp.data.profiles import _as_text
+from trtamp.data.profiles import shapes_text
 from trtamp.graph.loading import ModelSource
 from trtamp.pipeline.options import CompileOptions
 
@@ -42,7 +42,7 @@ def command_line(model: ModelSource, options: CompileOptions) -> tuple[str, ...]
 
 def _texts(name: str, value: Any) -> list[str]:
     if name == "shapes" and isinstance(value, Mapping):
-        return [f"{key}:{_as_text(item)}" for key, item in value.items()]
+        return [f"{key}:{shapes_text(item)}" for key, item in value.items()]
     if isinstance(value, Mapping) and name not in _OBJECTS:
         return [f"{key}={item}" for key, item in value.items()]
     several = isinstance(value, list | tuple | set | frozenset) and name not in _OBJECTS

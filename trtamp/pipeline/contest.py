@@ -13,7 +13,6 @@ from trtamp.comparison.saved import batch_by_batch
 from trtamp.comparison.tolerance import Tolerance, ToleranceSpec, parse_tolerance
 from trtamp.comparison.verifier import Verifier
 from trtamp.data.decoding import Decoding
-from trtamp.data.labels import read_labels
 from trtamp.data.layout import Feed
 from trtamp.data.polygraphy_files import read_saved_outputs
 from trtamp.data.samples import Data, Samples
@@ -151,7 +150,7 @@ def stage_contest(
         read,
         "given",
         limits,
-        read_labels(labels, read, samples is not None, inputs.run),
+        inputs.labels(labels, read, samples is not None, limits),
         progress,
         "simulate",
         batch_by_batch(first.saved, read) if first.saved else None,

@@ -41,7 +41,6 @@ from trtamp.passes.opset import convert_opset
 from trtamp.passes.quantizers import standardise_quantizers
 from trtamp.pipeline.comparing import blame
 from trtamp.pipeline.contest import CandidateSource, Contest, stage_contest
-from trtamp.pipeline.drawing import samples_at
 from trtamp.pipeline.executing import engine_results, follows
 from trtamp.pipeline.preparing import input_files, prepare
 from trtamp.progress import Progress
@@ -131,9 +130,7 @@ def debug(
 
 
 def _with_worst(samples: Samples, verdict: Verification, worst: int, usual: int) -> Samples:
-    return samples_at(
-        samples, [*(each.position for each in verdict.worst_samples[:worst]), *samples.spread(usual).positions]
-    )
+    return samples.at([*(each.position for each in verdict.worst_samples[:worst]), *samples.spread(usual).positions])
 
 
 def _paired(source: Model, typed: Model) -> Pairing:

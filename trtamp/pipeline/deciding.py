@@ -79,7 +79,7 @@ def make_decider(job: Job, output: PathLike | None) -> Decider:
         )
         job.notes.append("The calibration is that of the earlier compile of this model on this data.")
     else:
-        recipe = None if job.stored or not job.evidence.observed else recipe
+        recipe = None if job.stored else recipe
         calibration, refinement, blank = _calibrated(job, sites, policy, blank)
     thresholds = {name: scale * INT8_MAX for name, scale in calibration.scales.items()} if calibration else {}
     thresholds |= refinement.thresholds if refinement else {}
@@ -101,7 +101,8 @@ def _calibrated(
     job: Job, sites: Sites, policy: Policy, blank: Plan
 ) -> tuple[Calibration | None, RefinementFindings | None, Plan]:
     """Stored scales are kept. Where they came without ranges, as in a TensorRT cache, the samples add those."""
-    options, model, samples, stored, progress = job.options, job.model, job.evidence.observed, job.stored, job.progress
+    options, model, stored, progress = job.options, job.model, job.stored, job.progress
+    samples = None if stored and stored.ranges else job.evidence.observed
     calibrator, calibration, task = options.calibrator, stored, None
     collector = calibrator if isinstance(calibrator, Collector) else None
     if collector and stored:

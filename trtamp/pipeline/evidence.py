@@ -8,7 +8,6 @@ import numpy as np
 
 from trtamp.comparison.tolerance import Tolerance
 from trtamp.comparison.verifier import Origin
-from trtamp.data.labels import read_labels
 from trtamp.data.samples import Samples
 from trtamp.errors import InputError
 from trtamp.pipeline.options import CompileOptions
@@ -42,20 +41,20 @@ def gather_evidence(
     limit = options.samples if data is None else None
     held = None if options.eval_data is None else inputs.tried(inputs.read(options.eval_data, limit))
     real = tuple(filter(None, (data, held)))
-    needs_labels = any("top1-drop" in limits for limits in tolerance.limits.values())
-    labels = read_labels(options.labels, real[-1], options.samples is not None, inputs.run) if real else None
-    if needs_labels and labels is None:
-        raise InputError(
-            "The tolerance top1-drop needs the true classes, and the data has none that match the model's answers. "
-            "Give --labels, or use agreement=0.99."
-        )
     if not real:
         if tolerance.enforced and not tolerance.is_default:
             raise InputError("A tolerance can only be checked on real inputs. Give --data, or drop --tolerance.")
         # Made-up inputs lie outside the calibrated ranges, so they say nothing about quantizers or about a given plan.
         made_up = None if (quantized and not options.dynamic) or options.plan is not None else inputs.generate(profiles)
         return Evidence((), None if stored and stored.ranges else made_up, None if quantized else made_up, "generated")
-    if options.plan is not None or (stored and stored.ranges) or (options.precision == "fp32" and not quantized):
+    labels = inputs.labels(options.labels, real[-1], options.samples is not None, tolerance)
+    # A calibration that an earlier compile made of this data has seen all but the same quarter.
+    resumed = bool(stored and data and {(data if held else data.split()[0]).digest} == set(stored.data))
+    if (
+        options.plan is not None
+        or (stored and stored.ranges and not resumed)
+        or (options.precision == "fp32" and not quantized)
+    ):
         seen = stored is not None and real[-1].digest in stored.data
         return Evidence(real, None, real[-1], "calibration" if seen else "given", labels)
     if data is None:

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from trtamp.comparison.tolerance import Tolerance
 from trtamp.data.decoding import Decoding
 from trtamp.data.generated import generate_samples
+from trtamp.data.labels import read_labels
 from trtamp.data.layout import Feed, batched_inputs, declared_text
 from trtamp.data.profiles import DEFAULT_BATCHES, default_profile, is_dynamic, resized
 from trtamp.data.samples import Data, Samples, read_samples
@@ -111,6 +113,16 @@ class Inputs:
         if isinstance(data, Samples):
             return data
         return read_samples(data, self._source.inputs, limit, self._decoding)
+
+    def labels(self, given: Any, samples: Samples, drawn: bool, tolerance: Tolerance) -> np.ndarray | None:
+        """The user's, or else the data's own. `drawn` says that `samples` are only a part of the data."""
+        labels = read_labels(given, samples, drawn, self.run)
+        if labels is None and any("top1-drop" in limits for limits in tolerance.limits.values()):
+            raise InputError(
+                "The tolerance top1-drop needs the true classes, and the data has none that match the model's answers. "
+                "Give --labels, or use agreement=0.99."
+            )
+        return labels
 
     def tried(self, samples: Samples) -> Samples:
         """The same samples, one to a call if the model declares a free batch axis and fails on two."""

@@ -33,7 +33,7 @@ class Earlier:
 
 def recipe_of(job: Job) -> Recipe | None:
     """None for a compile that has no calibration of its own to leave behind."""
-    options, samples = job.options, job.evidence.observed or next(iter(job.evidence.real), None)
+    options, samples = job.options, job.evidence.observed
     if samples is None or samples.generated or not isinstance(options.calibrator, str | None):
         return None
     parts = [

@@ -6,7 +6,6 @@ import numpy as np
 
 from trtamp.data.samples import Samples
 from trtamp.numerics import FP16_MAX, is_float, peaks
-from trtamp.pipeline.drawing import samples_at
 from trtamp.ranges import Ranges
 
 AMPLE_ROOM = 32.0
@@ -33,7 +32,7 @@ def first_look(samples: Samples, work_per_call: float) -> Samples | None:
             sizes[name] += np.broadcast_to(peaks(array, 0 if by_row else None), batch.positions.shape).tolist()
     orders = (np.array(positions)[np.argsort(each, kind="stable")] for each in sizes.values())
     extremes = [position for order in orders for position in (order[0], *order[1 - _EXTREME :])]
-    return samples_at(samples, [*extremes, *samples.spread(_USUAL).positions])
+    return samples.at([*extremes, *samples.spread(_USUAL).positions])
 
 
 def has_ample_room(ranges: Ranges) -> bool:

@@ -119,18 +119,30 @@ def check_destination(folder: PathLike, inputs: Iterable[Path]) -> None:
             raise InputError(f"'{nearest}' is a file, and the output is a folder. Choose another with -o.")
         if not os.access(path.parent if nearest == path else nearest, os.W_OK):
             raise InputError(f"Cannot write '{folder}': permission denied. Choose another place.")
-        names = {each.name for each in path.iterdir()} if nearest == path else set()
     if inside := [each for each in inputs if each.is_relative_to(path)]:
         raise InputError(
             f"Replacing '{folder}' would delete '{inside[0]}', an input of this run. Choose another with -o."
         )
-    if not names:
-        return
+    while nearest == path:
+        with writing(folder):
+            seen = path.stat()
+            problem, now = _foreign_contents(path), path.stat()
+        if not problem:
+            return
+        if (seen.st_ino, seen.st_ctime_ns) == (
+            now.st_ino,
+            now.st_ctime_ns,
+        ):  # else another compile has just replaced it
+            raise InputError(f"'{folder}' {problem}")
+
+
+def _foreign_contents(path: Path) -> str | None:
+    if not (names := set(os.listdir(path))):
+        return None
     try:
         ours = {*Manifest.load(path / MANIFEST).files, REPORT, MANIFEST}
     except InputError:
-        raise InputError(f"'{folder}' is not empty, and trtamp did not write it. Choose another with -o.") from None
+        return "is not empty, and trtamp did not write it. Choose another with -o."
     if foreign := sorted(names - ours):
-        raise InputError(
-            f"'{folder}' holds {listed(foreign)}, which trtamp did not write. Move that away, or choose another -o."
-        )
+        return f"holds {listed(foreign)}, which trtamp did not write. Move that away, or choose another -o."
+    return None

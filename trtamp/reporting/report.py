@@ -59,14 +59,20 @@ def _node_rows(manifest: Manifest, plan: Plan, figures: Figures) -> list[NodeRow
     layers = manifest.engine.layers if manifest.engine else ()
     built: dict[str, str] = {}
     for layer in sorted(layers, key=lambda each: (each.eight_bit, each.kind != "kgen")):  # the one that multiplies wins
-        built |= dict.fromkeys(layer.nodes, f"{'8-bit' if layer.eight_bit else ''} {layer.kind}".strip())
+        # A generated kernel may hold several types, and the log shows only those at its edges.
+        text = (
+            "fused kernel"
+            if layer.kind == "kgen"
+            else f"{'8-bit' if layer.eight_bit else layer.type or ''} {layer.kind}"
+        )
+        built |= dict.fromkeys(layer.nodes, text.replace("correlation", "conv").strip())
     in_float, total = set(run_in_float(plan, manifest.engine)), sum(figures.work.values()) or 1
     return [
         NodeRow(
             name,
             each.op,
             each.type,
-            built.get(name, "fused or folded" if layers else ""),
+            built.get(name, "folded away" if layers else ""),
             figures.work[name] / total if name in figures.work else None,
             figures.errors.get(name),
             each.reason,

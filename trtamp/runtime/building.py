@@ -14,6 +14,7 @@ from pathlib import Path
 from trtamp.documents import Record
 from trtamp.errors import BuildError, InputError, MachineError, one_line
 from trtamp.files import Scratch, replacing, writing
+from trtamp.graph.census import quantized_type
 from trtamp.graph.cutting import beginning, ends_of_beginnings
 from trtamp.graph.exporter import save_model
 from trtamp.graph.model import Model, Node
@@ -59,8 +60,9 @@ def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob
     """`onnx_path` holds `model`."""
     names = {**FLOAT_NAMES, **QUANTIZED_NAMES}
     types = {names.get(each.dtype, "") for each in model.tensors().values()}
-    job = replace(job, target=replace(job.target, capabilities=job.target.for_types(types)))
-    job = replace(job, sparse=has_sparse_layers(model))
+    convolves = any(node.op == "Conv" and quantized_type(node) == "int8" for node in model.nodes())
+    target = replace(job.target, capabilities=job.target.for_types(types, convolves))
+    job = replace(job, target=target, sparse=has_sparse_layers(model))
     seen = _attempt(onnx_path, engine_path, job, advance)
     while not job.target.chosen and (rest := _without_refusing_gpus(job.target.capabilities, seen)):
         job = replace(job, target=replace(job.target, capabilities=rest))

@@ -18,6 +18,7 @@ OLDEST_TENSORRT = (10, 3)
 
 LEAST_CAPABILITY = {"fp16": 70, "bf16": 80, "int8": 70, "fp8": 89, "int4": 80}
 OLDEST_COMPATIBLE_GPU = 80
+_RTX_INT8_CONVOLUTIONS = 80  # on sm75 it runs them in float
 _JETSONS = {72, 87}
 JETSON_OPSET = 20
 """The newest opset that JetPack 6's TensorRT 10.3 documents."""
@@ -52,11 +53,13 @@ class Target:
         unused = self.backend == "rtx" and self.settings.timing_cache is not None
         return ["TensorRT-RTX times no kernels, so it has no use for --timing-cache."] * unused
 
-    def for_types(self, types: Iterable[str]) -> tuple[int, ...]:
+    def for_types(self, types: Iterable[str], int8_convolutions: bool) -> tuple[int, ...]:
         types = list(types)
         if self.chosen:
             require_types(self.capabilities, types)
-        return tuple(each for each in self.capabilities if all(each >= LEAST_CAPABILITY.get(kind, 0) for kind in types))
+            return self.capabilities
+        least = max([_RTX_INT8_CONVOLUTIONS * int8_convolutions, *(LEAST_CAPABILITY.get(kind, 0) for kind in types)])
+        return tuple(each for each in self.capabilities if each >= least)
 
 
 def parse_gpus(gpu: str | int | Iterable[str] | None) -> tuple[int, ...]:

@@ -17,13 +17,12 @@ from trtamp.documents import Document, Record
 from trtamp.errors import InputError, MachineError
 from trtamp.files import PathLike, digest_of, read_text, reading
 from trtamp.plan import Profile
-from trtamp.runtime.targets import MODULES, TITLES
+from trtamp.runtime.targets import MODULES, OLDEST_COMPATIBLE_GPU, TITLES
 from trtamp.serving.contract import TensorSpec
 
 MODEL, WEIGHTS, ENGINE, MANIFEST = "model.onnx", "model.onnx.data", "model.engine", "manifest.json"
 OWN_PLUGINS = "libtrtamp_plugins.so"
 
-_OLDEST_COMPATIBLE_GPU = 80
 FileName = Annotated[str, Field(pattern=r"^[^/\\]+$")]
 
 
@@ -59,7 +58,7 @@ class Built(_Part):
             )
 
     def require_gpu(self, name: str, capability: int) -> None:
-        if f"sm{capability}" in self.gpus or (self.hardware_compatible and capability >= _OLDEST_COMPATIBLE_GPU):
+        if f"sm{capability}" in self.gpus or (self.hardware_compatible and capability >= OLDEST_COMPATIBLE_GPU):
             return
         targets = "sm80 and later" if self.hardware_compatible else ", ".join(self.gpus)
         raise MachineError(
