@@ -12,7 +12,18 @@ from trtamp.parallel import core_count
 from trtamp.runtime.plugin_library import find_nvcc
 from trtamp.runtime.targets import MODULES, choose_target, examine, gpu_names, is_installed
 
-_PACKAGES = ("numpy", "numba", "onnx", "onnx-graphsurgeon", "onnxruntime", "onnxruntime-gpu", "polygraphy", "pycuda")
+_PACKAGES = (
+    "numpy",
+    "numba",
+    "onnx",
+    "onnx-graphsurgeon",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "polygraphy",
+    "pycuda",
+    "cuda-bindings",
+    "torch",
+)
 
 
 def doctor() -> dict[str, Any]:
@@ -33,6 +44,8 @@ def doctor() -> dict[str, Any]:
         advice.append("No NVIDIA GPU was found. Compiling and verifying work without one; running an engine needs one.")
     elif "CUDAExecutionProvider" not in providers:
         advice.append("To calibrate on the GPU, replace onnxruntime with onnxruntime-gpu.")
+    if gpu.gpu_name and not (_version("pycuda") and _version("cuda-bindings")):
+        advice.append("To run and check engines, install trtamp's `pycuda` extra.")
     return {
         "trtamp": __version__,
         "python": platform.python_version(),
