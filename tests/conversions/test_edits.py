@@ -198,6 +198,14 @@ def test_rebatching_repairs_baked_constants(kind, old, new):
     assert all(np.array_equal(weights(result)[name], each) for name, each in weights(source).items() if name in "wr")
 
 
+def test_an_axis_with_a_name_of_its_own_is_not_the_batch():
+    """G11"""
+    text = """(float[N,4] x, float[classes,4] w, float[unk__7,4] z) => (float[N,classes] y) {
+        s = Add(x, z)  y = Gemm<transB=1>(s, w) }"""
+    result = converted(model(text), batch=3, data=[{"x": normal(2, 4), "w": normal(5, 4), "z": normal(2, 4)}])
+    assert shapes([*result.graph.input, *result.graph.output]) == [[3, 4], ["classes", 4], [3, 4], [3, "classes"]]
+
+
 def test_a_dynamic_batch_can_be_fixed_and_old_data_is_then_an_error():
     """G11"""
     result = converted(mlp(), batch=1)
@@ -286,6 +294,7 @@ def test_a_users_pass_composes_and_is_held_to_the_values():
         ({"prune": -1}, "Cannot read --prune"),
         ({"prune": 1, "prune_ops": "Relu"}, "Unknown operator to prune"),
         ({"prune_ops": "Conv"}, "Add --prune"),
+        ({"samples": 4}, "Add --data"),
         ({"layout_of": "x"}, "Add --channels-last"),
         ({"channels_last": True, "channels_first": True}, "Choose one"),
         ({"passes": [conversions.fold_bn]}, r"Call it: fold_bn\(\)"),

@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 
 from trtamp import InputError, numerics  # noqa: E402
 from trtamp.graph.loading import load_model  # noqa: E402
+from trtamp.qat.augmenting import augmented  # noqa: E402
 from trtamp.qat.network import run_node  # noqa: E402
 from trtamp.qat.operators import OPERATORS  # noqa: E402
 from trtamp.qat.operators.arithmetic import as_tensor  # noqa: E402
@@ -83,6 +84,19 @@ def test_fake_quantization_is_onnxs_in_any_layout(values, scale):
             for view in (lambda each: each, lambda each: each.T, lambda each: each[:, ::2]):
                 found = fake_quantize(view(torch.from_numpy(x)), scales, grid)
                 assert np.array_equal(found.numpy(), view(numerics.dequantize(expected, scale)))
+
+
+@given(st.sampled_from([(1, np.float32), (3, np.uint8), (1, np.float16)]), st.integers(0, 99))
+def test_augmented_images_keep_their_shape_type_and_range(layout, seed):
+    axis, dtype = layout
+    random = np.random.default_rng(seed)
+    images = np.moveaxis(random.uniform(10, 255, (2, 3, 6, 9)), 1, axis).astype(dtype)
+    before, found = images.copy(), augmented({"x": images}, axis, random)["x"]
+    assert (found.shape, found.dtype) == (
+        images.shape,
+        dtype,
+    ) and images.min() <= found.min() <= found.max() <= images.max()
+    assert np.array_equal(images, before) and not np.array_equal(found, images)
 
 
 def test_rounding_modes_and_ranges():

@@ -12,7 +12,7 @@ import numpy as np
 
 from trtamp.conversions.conversion import Case, Conversion
 from trtamp.edits import layout, pruning, rebatching, removing
-from trtamp.errors import InputError, require_choice
+from trtamp.errors import InputError, listed, require_choice
 from trtamp.graph.inference import infer_types
 from trtamp.graph.model import Model
 from trtamp.graph.rewiring import WEIGHTED
@@ -71,18 +71,18 @@ def to_test_mode() -> Conversion:
 
 def remove(operators: Names) -> Conversion:
     """Bypass every node of these operators."""
-    names = _listed(operators)
+    names = _as_tuple(operators)
     return Conversion(f"remove {', '.join(names)}", partial(removing.remove_operators, operators=names), False)
 
 
 def channels_last(names: Names = ()) -> Conversion:
     """Take and give images as NHWC. `names` are the inputs and outputs to change; by default, those that are images."""
-    return _layout(True, _listed(names))
+    return _layout(True, _as_tuple(names))
 
 
 def channels_first(names: Names = ()) -> Conversion:
     """The reverse of `channels_last`."""
-    return _layout(False, _listed(names))
+    return _layout(False, _as_tuple(names))
 
 
 def rebatch(batch: int | str) -> Conversion:
@@ -102,7 +102,7 @@ def rebatch(batch: int | str) -> Conversion:
 
 def prune(threshold: float | str, operators: Names = ()) -> Conversion:
     """Zero each output channel whose squared weights sum to at most `threshold`; or, with "2:4", two in four."""
-    kinds = _listed(operators) or WEIGHTED
+    kinds = _as_tuple(operators) or WEIGHTED
     for kind in kinds:
         require_choice("operator to prune", kind, WEIGHTED)
     if str(threshold).strip() == TWO_OF_FOUR:
@@ -119,7 +119,7 @@ def prune(threshold: float | str, operators: Names = ()) -> Conversion:
     return Conversion("prune channels", _on_weights(edit), keeps_values=False)
 
 
-def _listed(names: Names) -> tuple[str, ...]:
+def _as_tuple(names: Names) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
@@ -159,6 +159,8 @@ def _rebatched(before: Model, after: Model, cases: Sequence[Case]) -> list[Case]
         return []
     alike = [each for each in cases if _differ_only_in(names, first, each)]
     old = len(first.feed[names[0]])
+    if len({len(first.feed[name]) for name in names}) > 1:
+        raise InputError(f"The inputs {listed(names)} do not share a batch axis. Give their first axes distinct names.")
     rows = np.arange(count) % (old * len(alike))
     feed = {name: np.concatenate([each.feed[name] for each in alike])[rows] for name in names}
     outputs = {}

@@ -6,6 +6,7 @@ The graph is traced twice side by side, with the old batch and a multiple of it.
 from __future__ import annotations
 
 import math
+import re
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -23,6 +24,7 @@ _GROWTH = 3
 _FREE_SIZE = 32  # stands in for the other dynamic axes
 _SHAPE_SLOTS = {"Reshape": 1, "Expand": 1, "Resize": 3}
 _INITIAL_STATES = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
+_BATCH_OR_MADE_UP = re.compile(r"batch|^unk__|^DynamicDimension", re.IGNORECASE)  # as tf2onnx and Paddle name axes
 _ALSO_BROADCAST = {"And", "Or", "Xor", "Pow"}
 
 
@@ -40,8 +42,10 @@ def batched(model: Model) -> list[Variable]:
     shaped = [each for each in model.inputs if each.shape]
     if not shaped:
         raise InputError("No input of the model has a first axis, so it has no batch to change. Drop --batch.")
-    sizes = [each.shape[0] if isinstance(each.shape[0], int) else None for each in shaped]
-    return [each for each, size in zip(shaped, sizes, strict=True) if size == sizes[0]]
+    first = shaped[0].shape[0]
+    if isinstance(first, int):
+        return [each for each in shaped if each.shape[0] == first]
+    return [each for each in shaped if each.shape[0] in (first, None) or _BATCH_OR_MADE_UP.search(str(each.shape[0]))]
 
 
 def rebatch(model: Model, batch: int | str) -> int:

@@ -103,6 +103,8 @@ def convert(
         raise InputError("--layout-of says what to transpose. Add --channels-last or --channels-first.")
     if prune_ops and prune is None:
         raise InputError("--prune-op says what to prune. Add --prune.")
+    if data is None and (samples is not None or preprocess or tokenizer):
+        raise InputError("--samples, --preprocess and --tokenizer apply to data, and none is given. Add --data.")
     chosen = [
         test_mode and conversions.to_test_mode(),
         bool(remove) and conversions.remove(remove),

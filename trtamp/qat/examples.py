@@ -13,11 +13,6 @@ from trtamp.data.arrays import StoredArray
 from trtamp.data.layout import Feed
 from trtamp.data.samples import Samples
 from trtamp.data.spool import Spool
-from trtamp.edits.layout import is_channels_last
-from trtamp.graph.model import Model
-from trtamp.numerics import is_float
-
-_FURTHEST_SHIFT = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,20 +56,3 @@ def batches(pieces: list[Piece], size: int, seed: int) -> Iterator[list[Piece]]:
             if sum(len(each.positions) for each in batch) >= size:
                 yield batch
                 batch = []
-
-
-def image_axes(model: Model) -> tuple[int, int] | None:
-    """Height and width, if the model's one input is an image."""
-    if len(model.inputs) != 1 or len((image := model.inputs[0]).shape or ()) != 4:
-        return None
-    last = is_channels_last(image, forward=True) if is_float(image.dtype) or image.dtype == np.uint8 else None
-    return None if last is None else (1, 2) if last else (2, 3)
-
-
-def augmented(feed: Feed, axes: tuple[int, int], random: np.random.Generator) -> Feed:
-    """Mirrored or not, and shifted. The teacher sees the same, so no meaning has to survive."""
-    ((name, images),) = feed.items()
-    shifts = [round(random.uniform(-_FURTHEST_SHIFT, _FURTHEST_SHIFT) * images.shape[axis]) for axis in axes]
-    return {
-        name: np.ascontiguousarray(np.roll(np.flip(images, axes[1]) if random.random() < 0.5 else images, shifts, axes))
-    }

@@ -24,8 +24,9 @@ from trtamp.files import PathLike
 from trtamp.parallel import core_count
 from trtamp.pipeline.regimen import Regimen
 from trtamp.progress import Progress
+from trtamp.qat.augmenting import augmented, channel_axis
 from trtamp.qat.checkpoints import Standing, load_checkpoint, save_checkpoint
-from trtamp.qat.examples import Piece, augmented, batches, cut_into_pieces, image_axes
+from trtamp.qat.examples import Piece, batches, cut_into_pieces
 from trtamp.qat.network import Network, Operands, is_out_of_memory
 from trtamp.qat.objective import Objective, Teacher, float_network
 from trtamp.qat.rates import parameter_groups
@@ -120,7 +121,7 @@ class _Run:
         self.teacher = Teacher(blueprint, network.phase.device, self.workers)
         self.objective = Objective(blueprint.student, self.teacher, typical, self.learning.labels is not None)
         self._rehearse(typical[0])
-        self.axes = image_axes(blueprint.student) if regimen.augment and self.learning.labels is None else None
+        self.image_axis = channel_axis(blueprint.student) if regimen.augment and self.learning.labels is None else None
         groups = parameter_groups(network, (each.feed() for each in typical), regimen.rate, bool(regimen.sparsity))
         if not groups:
             raise InputError("The model has no weights to train. Use compile.")
@@ -204,9 +205,9 @@ class _Run:
         def gradients(index: int) -> Sequence[Tensor | None]:
             piece = batch[index]
             feed = piece.feed()
-            if self.axes:
-                feed = augmented(feed, self.axes, np.random.default_rng([self.regimen.seed, step, index]))
-            expected = self.teacher.answer(feed, None if self.axes else piece)
+            if self.image_axis:
+                feed = augmented(feed, self.image_axis, np.random.default_rng([self.regimen.seed, step, index]))
+            expected = self.teacher.answer(feed, None if self.image_axis else piece)
             found = self.network.run(feed, cut, self.objective.names)
             loss = self.objective.loss(found, expected, _labels(self.learning, piece)) * (len(piece.positions) / total)
             if not (loss.requires_grad and loss.isfinite()):

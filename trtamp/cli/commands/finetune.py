@@ -26,7 +26,7 @@ def add_options(parser: ArgumentParser) -> None:
     add("--batch-size", metavar="N", type=int, help="samples in a step; default 8")
     add("--rate", metavar="R", type=float, help="a factor on the learning rates; default 1")
     add("--sparsity", metavar="2:4", help="prune to 2:4 first, and learn from the dense model")
-    add("--no-augment", dest="augment", action="store_false", help="do not mirror and shift images")
+    add("--no-augment", dest="augment", action="store_false", help="do not warp, recolour and mix images")
     add("--eval-labels", metavar="L", help="with --labels, the classes of --eval-data")
     add("--checkpoint", metavar="FILE", help="save to this file and resume from it; default DIR.checkpoint.npz")
     add("--device", metavar="D", type=str.lower, help="cpu, cuda or cuda:N; default: a GPU if PyTorch has one")
