@@ -289,3 +289,25 @@ def test_bisection_finds_the_first_node_after_which_two_runs_part(culprit):
 
     assert first_departure(source, departure).node == culprit and len(tried) <= 4
     assert first_departure(source, lambda part: None) is None
+
+
+def large_scores():
+    """The scores are near 4,000, where FP16's steps are 2 or 4, and differ by about 1."""
+    chain = "  ".join(f"[t{index}] h{index + 1} = Tanh(h{index})" for index in range(30))
+    text = f"(float[N,16] x, float[N,16] h0) => (float[N,16] y) {{ {chain}  [scores] s = MatMul(x, w)  [soft] p = Softmax(s)  [sum] y = Add(p, h30) }}"
+    source = model(text, w=250 + weight(16, 16))
+    return source, {"x": 1 + normal(32, 16, scale=0.1), "h0": normal(32, 16)}
+
+
+def test_a_layer_whose_small_error_the_next_one_magnifies_is_blamed():
+    source, data = large_scores()
+    found = trtamp.debug(source, kit.convert(source, data=data, keep=["soft"], tolerance="none"), data)
+    assert {each.node for each in found.suspects[:2]} == {"scores", "soft"} and "scores" in found.cure.keep
+
+
+def test_a_compile_finds_that_layer_in_a_few_trials(monkeypatch):
+    source, data = large_scores()
+    trials, judge = [], Verifier.judge
+    monkeypatch.setattr(Verifier, "judge", lambda *arguments: trials.append(1) or judge(*arguments))
+    result = kit.convert(source, data=data)
+    assert set(result.manifest.widened) == {"scores", "soft"} and len(trials) <= 7

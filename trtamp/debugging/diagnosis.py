@@ -11,6 +11,7 @@ from trtamp.comparison.measures import EXACT_DB, decibels
 from trtamp.comparison.verifier import Verification, Verifier
 from trtamp.debugging.causes import Cause, Finding, find_causes
 from trtamp.debugging.curing import Cure
+from trtamp.debugging.jumps import jumps
 from trtamp.debugging.pairing import Pairing
 from trtamp.debugging.splicing import splice
 from trtamp.debugging.statistics import MASKED, TensorRow, judged
@@ -23,6 +24,7 @@ from trtamp.progress import Advance
 
 MOST_MEASURED = 20
 _MOST_SUSPECTS = 5
+_MOST_JUMPS = 2
 _NEGLIGIBLE = 1e-3  # of the loudest layer's error
 _HARMLESS = 1e-3  # as an overflow is that a Tanh or Softmax takes
 _DOMINANT = 0.25  # of the outputs' error
@@ -104,8 +106,18 @@ def measure_effects(pairing: Pairing, traces: Mapping[str, Trace], few: Verifier
     broken = [name for name, each in traces.items() if math.isinf(each.own.noise)]
     finite = sorted((name for name in traces if name not in broken), key=lambda name: -traces[name].own.noise)
     loud = [name for name in finite if traces[name].own.noise > _NEGLIGIBLE * traces[finite[0]].own.noise]
+    rises = jumps(pairing, {name: each.total.noise for name, each in traces.items()})[:_MOST_JUMPS]
+    magnified = [
+        each
+        for name in rises
+        if traces[name].own.noise < traces[name].total.noise / 4
+        for each in pairing.before(name)
+        if each in finite and traces[each].own.noise
+    ]
     effects = {}
-    for name in [*broken[:_MOST_SUSPECTS], *loud][: _MOST_SUSPECTS if broken else MOST_MEASURED]:
+    for name in list(dict.fromkeys([*broken[:_MOST_SUSPECTS], *loud[:1], *magnified, *loud]))[
+        : _MOST_SUSPECTS if broken else MOST_MEASURED
+    ]:
         effects[name] = few.judge(splice(pairing.reference, pairing.candidate, pairing.twins, [name])).noise
         advance(1)
     return effects

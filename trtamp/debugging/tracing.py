@@ -27,6 +27,8 @@ from trtamp.simulation.widening import widen
 
 WINDOW_BYTES = 2**28
 """Of exposed tensors in each of the three runs."""
+FEW_TENSORS = 96
+"""So many are exposed at once without first finding their sizes."""
 
 _LOUD = 0.05
 
@@ -110,9 +112,9 @@ class Tracer:
         return self._trace(list(self.pairing.twins), self.feeds, total=True, own=True, contents=True, advance=advance)
 
     def totals(self, names: list[str]) -> dict[str, float]:
-        """The SQNR of a few tensors, all in one run."""
+        """The error in these tensors, as a share of their signal, and nothing else."""
         traces = self._trace(names, self.feeds, total=True, own=False, contents=False)
-        return {name: each.total.db for name, each in traces.items()}
+        return {name: each.total.noise for name, each in traces.items()}
 
     def forced(
         self, names: Sequence[str], inner: Sequence[str] = (), unforced: Sequence[str] = ()
@@ -144,7 +146,7 @@ class Tracer:
         advance: Advance = lambda count: None,
     ) -> dict[str, Trace]:
         traces, twins = {name: Trace() for name in names}, self.pairing.twins
-        for window in self._windows(names) if own else [names]:
+        for window in self._windows(names) if own or len(names) > FEW_TENSORS else [names]:
             free = Tap(self.rounded, [twins[name] for name in window] if total else ())
             reference = None if own else Tap(self.exact, window)
             runs = ((reference(feed), {}, {}) for feed in feeds) if reference else self.forced(window, (), unforced)

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
+from trtamp.comparison.measures import decibels
 from trtamp.data.catalog import evenly
-from trtamp.debugging.pairing import pair_tensors
-from trtamp.debugging.tracing import Tracer
+from trtamp.debugging.jumps import tracer_for
+from trtamp.debugging.tracing import FEW_TENSORS
 from trtamp.graph.model import Model, Variable
 from trtamp.graph.operators import is_heavy
 from trtamp.graph.session import RunError
-from trtamp.lowering.lower import lower
 from trtamp.numerics import QUANTIZED
 from trtamp.pipeline.job import Job
 from trtamp.plan import Plan
 from trtamp.ranges import Calibration
 from trtamp.refinement.findings import RefinementFindings, Sketch
 from trtamp.reporting.figures import Figures, QuantizedTensor
-
-_MOST_POINTS = 96
 
 
 def illustrate(
@@ -35,16 +33,16 @@ def _error_by_node(job: Job, typed: Model, plan: Plan) -> dict[str, float]:
     """On one sample."""
     if job.evidence.verifying is None:
         return {}
-    pairing = pair_tensors(lower(job.model, plan.replace(nodes={}, io_type=None)), typed)
-    tracer, exported = Tracer(pairing, [job.evidence.verifying.one()]), job.model.exported()
-    names = list(tracer.pairing.twins)
+    tracer = tracer_for(job.model, plan, typed, [job.evidence.verifying.one()])
+    pairing, exported = tracer.pairing, job.model.exported()
+    names = list(pairing.twins)
     heavy = [name for name in names if is_heavy(pairing.node(name)) or name in exported]
-    names = heavy if len(names) > _MOST_POINTS and len(heavy) > _MOST_POINTS // 8 else names
+    names = heavy if len(names) > FEW_TENSORS and len(heavy) > FEW_TENSORS // 8 else names
     try:
-        found = tracer.totals([names[-1 - index] for index in evenly(len(names), _MOST_POINTS)])
+        found = tracer.totals([names[-1 - index] for index in evenly(len(names), FEW_TENSORS)])
     except RunError:  # the verification has said so
         return {}
-    return {pairing.node(name).name: found[name] for name in names if name in found}
+    return {pairing.node(name).name: decibels(1.0, found[name]) for name in names if name in found}
 
 
 def _quantized_tensors(

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from functools import cached_property
 
 from trtamp.comparison.tolerance import Tolerance
 from trtamp.comparison.verifier import Verification, Verifier
+from trtamp.debugging.jumps import jumps, tracer_for
 from trtamp.graph.census import has_quantizers
 from trtamp.graph.model import Model
+from trtamp.graph.session import RunError
 from trtamp.lowering.lower import lower
 from trtamp.pipeline.evidence import Evidence
 from trtamp.plan import Plan
@@ -39,6 +42,7 @@ class Court:
             held_out=lambda plan: self._judge(plan, None),
             steering=lambda plan: self._judge(plan, _STEERING_SAMPLES),
             probing=lambda plan: self._judge(plan, _PROBING_SAMPLES),
+            suspects=self._suspects,
         )
 
     @property
@@ -60,6 +64,18 @@ class Court:
             with self._progress.stage("lower"):
                 self._last = plan, lower(self._model, plan)
         return self._last[1]
+
+    def _suspects(self, plan: Plan, failed: Verification, held_out: bool) -> list[list[str]]:
+        samples = self._verifier(None if held_out else _STEERING_SAMPLES).samples
+        worst = samples.at(each.position for each in failed.worst_samples[:1]) if failed.worst_samples else samples
+        with self._progress.stage("search"), contextlib.suppress(RunError):
+            tracer = tracer_for(self._model, plan, self.lowered(plan), [worst.one()])
+            pairing = tracer.pairing
+            return [
+                [node.name for each in (name, *pairing.before(name)) for node in pairing.reference_nodes(each)]
+                for name in jumps(pairing, tracer.totals(list(pairing.twins)))
+            ]
+        return []
 
     def _judge(self, plan: Plan, count: int | None) -> Verification:
         found = self._verifier(count).judge(self.lowered(plan))

@@ -21,6 +21,7 @@ WORTHWHILE_SHARE = 0.2
 """With less of the work in 8 bits, the conversions around it cost what it saves."""
 
 _TRIALS_FOR_16_BITS = 24
+_SUSPECTS_TRIED = (1, 4)
 _STEERING_TRIALS = 4
 _MARGIN = 0.85  # aims below the tolerance, so that other samples pass too
 _HOLE = 0.002  # what breaking a chain of 8-bit layers costs, as a share of all the work
@@ -37,6 +38,8 @@ class Judges:
     steering: Judge
     probing: Judge
     """On a handful of samples, enough to compare errors by."""
+    suspects: Callable[[Plan, Verification, bool], list[list[str]]]
+    """Groups of nodes around which the error jumps in the worst sample, held out or not. The likeliest come first."""
 
 
 @dataclass(frozen=True)
@@ -76,16 +79,16 @@ class Search:
         quantized = frozenset(node.name for node in free if first.plan.nodes[node.name].quantizers)
         to_fp32 = frozenset()
         if not self._passes(held_out, quantized):
-            everything = frozenset(node.name for node in free)
-            if not self._passes(held_out, quantized, everything):
-                return self._attempt(held_out, quantized, everything)
+            names = [node.name for node in free]
             # Some faults show on one sample in many, and then only the samples that showed it can steer.
             steering = held_out if self._passes(self._judges.steering, quantized) else self._judges.steering
+            to_fp32 = self._around_a_jump(steering, quantized, frozenset(names))
+            if not to_fp32 and not self._passes(held_out, quantized, frozenset(names)):
+                return self._attempt(held_out, quantized, frozenset(names))
             halves = [[node.name for node in free if is_heavy(node) == heavy] for heavy in (True, False)]
             for judge in (steering, held_out):
-                to_fp32 = pruned(halves, partial(self._passes, judge, quantized), _TRIALS_FOR_16_BITS)
-                if self._passes(held_out, quantized, to_fp32):
-                    break
+                if not self._passes(held_out, quantized, to_fp32):
+                    to_fp32 = pruned(halves, partial(self._passes, judge, quantized), _TRIALS_FOR_16_BITS)
         # Layers that read one tensor share its quantizer, and TensorRT merges them.
         groups: dict[str, Group] = {}
         remaining = quantized - to_fp32
@@ -94,6 +97,18 @@ class Search:
             if node in layers or self._planner.quantization.sites.placement != "fused":
                 groups[key] = (*groups.get(key, ()), node.name)
         return self._widen_layers(list(groups.values()), first.plan, to_fp32)
+
+    def _around_a_jump(self, judge: Judge, quantized: Names, free: Names) -> Names:
+        """Most 16-bit faults lie in one place, which a trace finds sooner than halving. Empty if this one does not."""
+        failed = self._attempt(judge, quantized)
+        suspects = self._judges.suspects(failed.plan, failed.verification, judge is self._judges.held_out)
+        for count in _SUSPECTS_TRIED:
+            names = dict.fromkeys(name for group in suspects[:count] for name in group if name in free)
+            narrow = [name for name in names if failed.plan.nodes[name].type != "fp32"]
+            if self._passes(judge, quantized, frozenset(narrow)):
+                needed = pruned([narrow], partial(self._passes, judge, quantized), _TRIALS_FOR_16_BITS // 2)
+                return needed if self._passes(self._judges.held_out, quantized, needed) else frozenset()
+        return frozenset()
 
     def _widen_layers(self, groups: list[Group], first: Plan, to_fp32: Names) -> Outcome:
         judges, total = self._judges, sum(self._work.values()) or 1
