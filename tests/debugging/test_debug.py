@@ -299,10 +299,11 @@ def large_scores():
     return source, {"x": 1 + normal(32, 16, scale=0.1), "h0": normal(32, 16)}
 
 
-def test_a_layer_whose_small_error_the_next_one_magnifies_is_blamed():
+def test_a_layer_that_magnifies_rounding_is_cured_with_the_one_before():
     source, data = large_scores()
     found = trtamp.debug(source, kit.convert(source, data=data, keep=["soft"], tolerance="none"), data)
-    assert {each.node for each in found.suspects[:2]} == {"scores", "soft"} and "scores" in found.cure.keep
+    assert (found.suspects[0].node, found.suspects[0].cause) == ("soft", "magnified rounding")
+    assert list(found.cure.keep) == ["scores", "soft"]
 
 
 def test_a_compile_finds_that_layer_in_a_few_trials(monkeypatch):

@@ -27,6 +27,7 @@ Cause = Literal[
     "wrong weight axis",
     "wrong weights",
     "rounding",
+    "magnified rounding",
     "another computation",
 ]
 Finding = tuple[Cause, str]
@@ -105,15 +106,23 @@ def find_causes(tracer: Tracer, traces: dict[str, Trace], names: Sequence[str]) 
     for each in (each for group in quantizers.values() for each in group):
         redirect(tensors[each.result], tensors[each.source])
     unquantized = Tap(bypassed, [pairing.twins[name] for name in names], pairing.originals)
-    rest = {name: Difference() for name in names}
+    rest, ideal = ({name: Difference() for name in names} for _ in range(2))
     for exact, given, alone in tracer.forced(names, exposed):
         arrays: Feed = alone | given
         for name, group in quantizers.items():
             for each in group:
                 each.add(arrays[each.source], arrays[each.result], 1 if pairing.node(name).op == "Conv" else -1)
-        for name, array in zip(names, unquantized(given).values(), strict=True):
-            rest[name].add(exact[name], array)
-    return {name: _finding(pairing, name, traces, quantizers[name], rest[name].noise) for name in names}
+        unrounded = given | {
+            twin: exact[name]
+            for twin, name in pairing.originals.items()
+            if twin in given and exact[name].dtype == given[twin].dtype
+        }
+        for sums, feed in ((rest, given), (ideal, unrounded)):
+            for name, array in zip(names, unquantized(feed).values(), strict=True):
+                sums[name].add(exact[name], array)
+    return {
+        name: _finding(pairing, name, traces, quantizers[name], rest[name].noise, ideal[name].noise) for name in names
+    }
 
 
 def _quantizer(node: Node, computed: dict[str, object]) -> _Quantizer | None:
@@ -130,9 +139,14 @@ def _quantizer(node: Node, computed: dict[str, object]) -> _Quantizer | None:
 
 
 def _finding(
-    pairing: Pairing, name: str, traces: dict[str, Trace], quantizers: list[_Quantizer], unquantized: float
+    pairing: Pairing,
+    name: str,
+    traces: dict[str, Trace],
+    quantizers: list[_Quantizer],
+    unquantized: float,
+    unrounded: float,
 ) -> Finding:
-    """`unquantized` is the layer's error with no quantizer on its activations."""
+    """`unquantized` is the layer's error with no quantizer on its activations, and `unrounded` with FP32 inputs too."""
     trace, nodes = traces[name], pairing.candidate_nodes(name)
     peak, own = trace.fp32.contents().peak, trace.own.noise
     half = any(each.dtype == FP16 for node in nodes for each in (*node.inputs, *node.outputs))
@@ -144,6 +158,12 @@ def _finding(
         return max(quantizers, key=lambda each: each.noise).finding()
     if half and 0 < (least := min([peak, *filter(None, read.values())])) < 16 * FP16_MIN_NORMAL:
         return "underflow", f"its values peak at {least:.3g}, and FP16 loses bits below {FP16_MIN_NORMAL:.2g}"
+    if read and unquantized > _NARROW_FLOATS_EXPLAIN / 10 and unrounded < unquantized / 10:
+        largest = max(read, key=read.__getitem__)
+        return (
+            "magnified rounding",
+            f"it reads {largest!r} in 16 bits, at up to {read[largest]:.3g}, and needs its small differences",
+        )
     stored = (
         node.inputs[0] for node in nodes if node.kind == "DequantizeLinear" and _weight(node.outputs[0]) is not None
     )

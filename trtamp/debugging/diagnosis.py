@@ -145,13 +145,20 @@ def rank(
 
 
 def cure_order(
-    pairing: Pairing, rows: Mapping[str, TensorRow], harm: Mapping[str, float], verdict: Verification
+    pairing: Pairing,
+    rows: Mapping[str, TensorRow],
+    harm: Mapping[str, float],
+    suspects: Iterable[Suspect],
+    verdict: Verification,
 ) -> tuple[list[str], list[int]]:
     """The layers in the order in which to widen them, and how many are worth trying first."""
     broken = [name for name in harm if rows[name].own_db == -EXACT_DB]
     if not broken:  # errors add up, so fewer of the worst layers than this cannot be enough
         left = np.cumsum(list(harm.values())[::-1])[::-1]
-        return list(harm), [1 if verdict.is_broken else max(1, int((left > 2 * left[0] / verdict.excess).sum()))]
+        # A layer that magnifies its input's rounding is cured only together with the layer that makes that input.
+        makers = {each.tensor: pairing.before(each.tensor) for each in suspects if each.cause == "magnified rounding"}
+        order = dict.fromkeys(each for name in harm for each in (name, *makers.get(name, ())))
+        return list(order), [1 if verdict.is_broken else max(1, int((left > 2 * left[0] / verdict.excess).sum()))]
     # What comes near FP16's limit on the traced samples may pass it on others.
     high = {name for name, row in rows.items() if FP16_MAX / HEADROOM < row.fp32.peak < -MASKED}
     near = [name for name in rows if rows[name].type == "fp16" and not high.isdisjoint([name, *pairing.before(name)])]

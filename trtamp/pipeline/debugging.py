@@ -11,7 +11,7 @@ from trtamp.comparison.verifier import Verification, Verifier
 from trtamp.data.decoding import Decoding
 from trtamp.data.samples import Data, Samples
 from trtamp.debugging.bisecting import first_departure
-from trtamp.debugging.curing import Cure, Curer
+from trtamp.debugging.curing import Curer
 from trtamp.debugging.diagnosis import (
     MOST_MEASURED,
     Diagnosis,
@@ -26,7 +26,6 @@ from trtamp.debugging.diagnosis import (
 from trtamp.debugging.pairing import Pairing, pair_tensors
 from trtamp.debugging.rebalancing import rebalanced
 from trtamp.debugging.reproducing import check_reproduction_folder, write_reproduction
-from trtamp.debugging.statistics import TensorRow
 from trtamp.debugging.tracing import Tracer
 from trtamp.debugging.weights import mend_axes, store_weights
 from trtamp.errors import InputError, listed
@@ -112,7 +111,11 @@ def debug(
     if invalid:
         complaint = f"the weight scales of {listed(invalid)} do not fit; these errors are with their axis corrected"
         verdict = verdict.replace(passed=False, failures=(complaint, *verdict.failures), excess=max(verdict.excess, 1))
-    found = _cured(contest, pairing, rows, ranked, verdict) if cure and verdict.failures else None
+    found = None
+    if cure and verdict.failures and ranked:
+        order, counts = cure_order(pairing, rows, ranked, suspects, verdict)
+        curer = Curer(pairing, fit_for_fp16(pairing, rows), _pinnable(contest.source))
+        found = curer.find(order, counts, _steering(contest, verdict), contest.verifier)
     on_gpu, fault = _on_gpu(contest, typed, verdict, engine)
     wrong = (row for name, row in rows.items() if traces[name].total.noise == float("inf"))
     return Diagnosis(
@@ -146,21 +149,17 @@ def _paired(source: Model, typed: Model) -> Pairing:
     return pair_tensors(rebalanced(reference, candidate), candidate)
 
 
-def _cured(
-    contest: Contest, pairing: Pairing, rows: dict[str, TensorRow], ranked: dict[str, float], verdict: Verification
-) -> Cure | None:
-    if not ranked:
-        return None
-    prepared, _ = prepare(contest.source, ["fp16"])
-    pinnable = {name: node.kind for node in prepared.nodes() for name in (node.name, *node.sources)}
-    quick = contest.verifier
-    if contest.samples.count > 2 * _STEERING_SAMPLES and not contest.tolerance.check:
-        # The worst samples would bias a measure of the average, and only they may show an overflow.
-        some = _with_worst(contest.samples, verdict, _WORST_TRACED * verdict.is_broken, _STEERING_SAMPLES)
-        quick = contest.verifier.on(some, "cure")
-    return Curer(pairing, fit_for_fp16(pairing, rows), pinnable).find(
-        *cure_order(pairing, rows, ranked, verdict), quick, contest.verifier
-    )
+def _pinnable(source: Model) -> dict[str, str]:
+    prepared, _ = prepare(source, ["fp16"])
+    return {name: node.kind for node in prepared.nodes() for name in (node.name, *node.sources)}
+
+
+def _steering(contest: Contest, verdict: Verification) -> Verifier:
+    if contest.samples.count <= 2 * _STEERING_SAMPLES or contest.tolerance.check:
+        return contest.verifier
+    # The worst samples would bias a measure of the average, and only they may show an overflow.
+    some = _with_worst(contest.samples, verdict, _WORST_TRACED * verdict.is_broken, _STEERING_SAMPLES)
+    return contest.verifier.on(some, "cure")
 
 
 def _on_gpu(

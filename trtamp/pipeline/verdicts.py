@@ -53,12 +53,10 @@ def findings(
     shares = _shares(plan, work, manifest.engine)
     share = shares.get(plan.precision, 0) if shares else float(bool(types[plan.precision]))
     if share < 0.5 and plan.nodes and not manifest.failure:
-        others = (
-            each for name, each in plan.nodes.items() if each.type != plan.precision and (name in work or not work)
-        )
-        cause = "".join(
-            f" The commonest reason: {text}." for text, _ in Counter(each.reason for each in others).most_common(1)
-        )
+        reasons: dict[str, float] = defaultdict(float)
+        for name, each in plan.nodes.items():
+            reasons[each.reason] += 0 if each.type == plan.precision else work.get(name, 0) if work else 1
+        cause = f" The main reason: {max(reasons, key=reasons.__getitem__)}."
         amount = f"only {share:.0%}" if share else "none"
         notes.append(f"{plan.precision} was asked for, and {amount} of the work has that type.{cause}")
     refusals = dict.fromkeys(each.reason for each in outcome.widened.values() if each.reason.startswith("TensorRT"))
