@@ -74,7 +74,17 @@ def costly(monkeypatch):
 def test_a_costly_16_bit_compile_looks_at_few_samples_where_fp16_has_ample_room(costly):
     source = kit.mlp()
     result = kit.convert(source, data=kit.noise(source, 256))
-    assert result.calibration.samples <= 16 and result.verification.samples == 64
+    assert (result.calibration.samples, result.verification.samples) == (16, 32)
+    assert kit.convert(source, data=kit.noise(source, 256), tolerance="sqnr=30").verification.samples == 64
+    assert kit.convert(source, data=kit.noise(source, 256), eval_data=kit.noise(source, 99)).verification.samples == 99
+
+
+@pytest.mark.parametrize("position", [3, 7, 107, 255])
+def test_one_large_held_out_sample_is_among_those_verified(costly, position):
+    source = kit.mlp()
+    data = kit.noise(source, 256)
+    data["x"][position] *= 1e5
+    assert trtamp.compare(source, kit.convert(source, data=data), data, engine=False).passed
 
 
 def test_one_large_sample_among_many_is_seen_and_then_all_are(costly):

@@ -74,7 +74,7 @@ def _compile(
     origin: ModelSource, job: Job, output: PathLike | None, files: tuple[Path, ...], command: tuple[str, ...]
 ) -> Result:
     decider = None if job.replay else make_decider(job, output)
-    court = Court(job.source, job.model, job.evidence, job.tolerance, job.progress)
+    court = Court(job.source, job.model, job.evidence, job.tolerance, job.progress, _is_screened(job, decider))
     refused: dict[str, Decision] = {}
     while True:  # what TensorRT refuses or runs in float is widened, and the search run again
         outcome = _settled(job, decider, court, refused)
@@ -102,6 +102,13 @@ def _compile(
         failure.result = result
         raise failure
     return result
+
+
+def _is_screened(job: Job, decider: Decider | None) -> bool:
+    """Whether a first look has settled the ranges, and the user has said nothing about how to verify."""
+    seen, options = decider.calibration if decider else None, job.options
+    partly = bool(seen and not seen.scales and job.evidence.observed and 0 < seen.samples < job.evidence.observed.count)
+    return partly and job.tolerance.is_default and options.eval_data is None and job.evidence.labels is None
 
 
 def _settled(job: Job, decider: Decider | None, court: Court, refused: dict[str, Decision]) -> Outcome:

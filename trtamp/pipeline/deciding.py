@@ -18,7 +18,7 @@ from trtamp.pipeline.calibrating import choose_scales, collect
 from trtamp.pipeline.job import Job
 from trtamp.pipeline.options import CompileOptions
 from trtamp.pipeline.reusing import find_earlier, recipe_of
-from trtamp.pipeline.screening import first_look, has_ample_room
+from trtamp.pipeline.screening import OBSERVED, first_look, has_ample_room, is_worth_screening
 from trtamp.plan import Decision, Plan
 from trtamp.planning.facts import Facts
 from trtamp.planning.placement import int4_block, tensors_to_quantize
@@ -108,8 +108,8 @@ def _calibrated(
     if collector and stored:
         raise InputError("A collector and a stored calibration both give the scales. Drop one of them.")
     quantizes = not (has_quantizers(model) or options.dynamic) and not QUANTIZED.keys().isdisjoint(options.types)
-    if samples and not (quantizes or stored) and (few := first_look(samples, sum(job.work.values()))):
-        calibration = collect(model, few, [], None, progress)
+    if samples and not (quantizes or stored) and is_worth_screening(samples, sum(job.work.values())):
+        calibration = collect(model, first_look(samples, OBSERVED), [], None, progress)
         if has_ample_room(calibration.ranges):
             return calibration, None, blank
     if samples:

@@ -13,6 +13,7 @@ from trtamp.graph.model import Model
 from trtamp.graph.session import RunError
 from trtamp.lowering.lower import lower
 from trtamp.pipeline.evidence import Evidence
+from trtamp.pipeline.screening import AMPLE_MARGIN, VERIFIED, first_look
 from trtamp.plan import Plan
 from trtamp.progress import Progress
 from trtamp.search.widening import Judges
@@ -20,19 +21,27 @@ from trtamp.simulation.widening import without_quantizers
 
 _STEERING_SAMPLES = 64
 _PROBING_SAMPLES = 8
-_USUAL_OUTPUT_BYTES = 2**22
+_USUAL_OUTPUT_BYTES = 2**18
 _NEAR_MISS = 3.0
 _REROUNDED = 2.25  # rounding the same values anew doubles the squared difference
 
 
 class Court:
     def __init__(
-        self, source: Model, model: Model, evidence: Evidence, tolerance: Tolerance, progress: Progress
+        self,
+        source: Model,
+        model: Model,
+        evidence: Evidence,
+        tolerance: Tolerance,
+        progress: Progress,
+        screened: bool = False,
     ) -> None:
-        """`model` is the prepared graph that plans are for."""
+        """`model` is the prepared graph that plans are for. If `screened`, a plan that is far within tolerance on some
+        of the held-out samples is not run on the rest.
+        """
         self._source, self._model, self._evidence = source, model, evidence
         self._tolerance, self._progress = tolerance, progress
-        self._engine_excess = 1.0
+        self._engine_excess, self._screened = 1.0, screened
         self._last: tuple[Plan, Model] | None = None
         self._verifiers: dict[int | None, Verifier] = {}
 
@@ -78,6 +87,8 @@ class Court:
         return []
 
     def _judge(self, plan: Plan, count: int | None) -> Verification:
+        if count is None and (found := self._first_look(plan)):
+            return found
         found = self._verifier(count).judge(self.lowered(plan))
         if found.passed is False and self._tolerance.is_default and found.noise <= _REROUNDED * self._own_rounding:
             outputs = {name: each.replace(failures=()) for name, each in found.outputs.items()}
@@ -88,6 +99,15 @@ class Court:
                 passed=False, excess=excess, failures=("it leaves no room for the engine's own error",)
             )
         return found
+
+    def _first_look(self, plan: Plan) -> Verification | None:
+        evidence, screened, self._screened = self._evidence, self._screened, False
+        if not (screened and evidence.verifying and evidence.verifying.count >= 2 * VERIFIED):
+            return None
+        samples = first_look(evidence.verifying, VERIFIED)
+        verifier = Verifier(self._source, samples, evidence.origin, self._tolerance, None, self._progress)
+        found = verifier.judge(self.lowered(plan))
+        return found if found.excess * AMPLE_MARGIN <= 1 else None
 
     @cached_property
     def _own_rounding(self) -> float:
