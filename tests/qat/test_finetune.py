@@ -82,7 +82,7 @@ def test_two_of_four_is_kept_and_recovered_from(torch, precision):
     source = mlp()
     x = normal(512, 8) @ weight(8, 32)  # inputs that move together leave something to recover
     pruned = trtamp.convert(source, prune="2:4").model
-    result = finetune(source, x[:256], precision=precision, sparsity="2:4", steps=200)
+    result = finetune(source, x[:256], precision=precision, sparsity="2:4", steps=200, rate=40)
     expected, before, after = (run(each, {"x": x[256:]})[0] for each in (source, pruned, result.model))
     assert has_sparse_layers(load_model(result.model)) and sqnr(expected, after) > sqnr(expected, before) + 2
     again = finetune(pruned, x, precision=precision, calibrator="percentile" if precision == "int8" else None, rate=5)
@@ -90,6 +90,16 @@ def test_two_of_four_is_kept_and_recovered_from(torch, precision):
     assert len(stored) == 2 and not any(
         (a & (b == 0)).any() for a, b in zip(stored, weights(pruned).values(), strict=True)
     )
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp32"])
+def test_pruned_channels_get_their_mean_and_spread_back_before_the_first_step(torch, precision):
+    text = "(float[N,32,4,4] x) => (float[N,16,4,4] y) { y = Conv(x, w, b) }"
+    source, x = model(text, w=np.abs(weight(16, 32, 1, 1)), b=normal(16)), normal(256, 32, 4, 4) + 1
+    result = finetune(source, x, precision=precision, sparsity="2:4", steps=1)
+    expected, found = (run(each, {"x": x})[0] for each in (source, result.model))
+    np.testing.assert_allclose(found.mean((0, 2, 3)), expected.mean((0, 2, 3)), atol=0.1)
+    np.testing.assert_allclose(found.std((0, 2, 3)), expected.std((0, 2, 3)), rtol=0.1)
 
 
 def test_a_result_out_of_tolerance_fails_and_keeps_its_checkpoint(torch, tmp_path):

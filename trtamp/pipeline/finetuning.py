@@ -134,7 +134,7 @@ class _Finetuning:
         standing = train(
             network, Labelled(self.learning, self.labels), held_out, self.regimen, self.checkpoint, self.progress
         )
-        after = self._judged(trained_plan(network), True) if standing.best_step else before
+        after = self._judged(trained_plan(network), True) if standing.best_step or self.regimen.sparsity else before
         del network
         best = min(before, after, key=self._rank)
         if best.found.passed is False and not self.regimen.sparsity:

@@ -35,16 +35,26 @@ def cut_into_pieces(samples: Samples, size: int, seed: int) -> list[Piece]:
     """Each has up to `size` samples from anywhere in the data; or one batch, for a model that fixes it."""
     table, spool, by_shape = samples.tables[0], Spool(), defaultdict(list)
     joins = samples.joins and all(each.joins for each in samples.tables)
-    joined = frozenset(column.variable.name for column in table.columns if joins and column.rows)
+    names = frozenset(column.variable.name for column in table.columns if joins and column.rows)
     for feed, positions in replace(samples, joins=False):
         by_shape[tuple(each.shape for each in feed.values())].append((spool.append(feed), positions))
-    pieces, random, step = [], np.random.default_rng(seed), size if joined else 1
+    pieces, random, step = [], np.random.default_rng(seed), size if names else 1
     for members in by_shape.values():
         order = random.permutation(len(members))
         for start in range(0, len(order), step):
             units, places = zip(*(members[index] for index in order[start : start + step]), strict=True)
-            pieces.append(Piece(units, joined, np.concatenate(places)))
+            pieces.append(Piece(units, names, np.concatenate(places)))
     return pieces
+
+
+def joined(pieces: list[Piece], size: int) -> Piece:
+    """One piece of about `size` samples, as far as their shapes allow."""
+    first = pieces[0]
+    shapes = [each.shape for each in first.units[0].values()]
+    alike = [each for each in pieces if first.joined and [array.shape for array in each.units[0].values()] == shapes]
+    alike = alike[: -(-size // len(first.positions))] or [first]
+    units = tuple(unit for each in alike for unit in each.units)
+    return Piece(units, first.joined, np.concatenate([each.positions for each in alike]))
 
 
 def batches(pieces: list[Piece], size: int, seed: int) -> Iterator[list[Piece]]:

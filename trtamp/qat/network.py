@@ -131,8 +131,17 @@ class Network(torch.nn.Module):
                 found["constant", (name, 2)] = fake_quantize(found["constant", (name, 2)], step, _INT32)
         return found
 
-    def run(self, feed: Mapping[str, Any], operands: Operands, wanted: Sequence[str]) -> list[Tensor]:
-        """The tensors named in `wanted`. Outside the recording state, many threads may call this at once."""
+    def run(
+        self,
+        feed: Mapping[str, Any],
+        operands: Operands,
+        wanted: Sequence[str],
+        hook: Callable[[Node, Tensor], Tensor] | None = None,
+    ) -> list[Tensor]:
+        """The tensors named in `wanted`. `hook` may replace each node's result.
+
+        Outside the recording state, many threads may call this at once.
+        """
         values = {name: self._placed(each) for name, each in feed.items()}
         forms: dict[str, dict[Hashable, Tensor]] = defaultdict(dict)
         records = self.training and self.state is State.RECORDING
@@ -142,6 +151,8 @@ class Network(torch.nn.Module):
             if records:
                 seen |= self._extremes(node, inputs)
             values |= run_node(node, inputs, wanted)
+            if hook:
+                values[node.outputs[0].name] = hook(node, values[node.outputs[0].name])
             for name in self._done_after.get(node.name, ()):
                 forms.pop(name, None)
                 if name not in wanted:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -33,10 +33,12 @@ _LARGEST_VALUE = 1e15  # past this a value is a mask, and its square would overf
 class Teacher:
     """Gives the float model's outputs and the features behind them. Safe to call from `workers` threads."""
 
-    def __init__(self, blueprint: Blueprint, device: torch.device, workers: int) -> None:
+    def __init__(self, blueprint: Blueprint, device: torch.device, workers: int, layers: Container[str] = ()) -> None:
+        """The results of `layers` are features too."""
         model = blueprint.teacher()
+        inner = [node.outputs[0] for node in model.graph.nodes if node.name in layers]
         outputs = [each for each in model.outputs if is_float(each.dtype)]
-        matched = {each.name: each for each in (*outputs, *_features(model))}
+        matched = {each.name: each for each in (*outputs, *_features(model), *inner)}
         if not matched:
             raise InputError("No output of the model is float, so none can be trained. Cut before it with --outputs.")
         self.names, self.outputs = list(matched), len(outputs) or len(matched)

@@ -20,18 +20,14 @@ RATES = {
     "gains": 4e-4,  # of itself: norms' gains, balancing factors and weights' scales
     "scales": 1e-2,  # of itself, for an activation
 }
-_AFTER_PRUNING = {"levels": 0.2, "matrices": 5e-3}
 _USUAL_FP8_STEP = 8  # between 64 and 128, of at most 448
 _CHANNELS_FIRST = {"Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization", "GroupNormalization"}
 _FLOOR = 0.01  # of the mean square, for channels that were quiet in these few samples
 
 
 @torch.no_grad()
-def parameter_groups(network: Network, feeds: Iterable[Feed], factor: float, pruned: bool) -> list[dict[str, Any]]:
-    """For an optimizer whose steps have a set length, such as Adam. It changes the units of the network's weights.
-
-    `pruned` weights have much further to go than rounded ones.
-    """
+def parameter_groups(network: Network, feeds: Iterable[Feed], factor: float) -> list[dict[str, Any]]:
+    """For an optimizer whose steps have a set length, such as Adam. It changes the units of the network's weights."""
     nodes = {node.name: node for node in network.blueprint.student.graph.nodes}
     offsets = [place for place in network.weight_at if place[1] == 2 or nodes[place[0]].op == "Add"]
     powers: dict[Any, list[Tensor]] = defaultdict(list)
@@ -60,8 +56,7 @@ def parameter_groups(network: Network, feeds: Iterable[Feed], factor: float, pru
     for place, quantizer in network.quantizer_at.items():
         kinds[quantizer.growth] = "gains" if place in network.weight_at else "scales"
     groups = {kind: [each for each in kinds if kinds[each] == kind and each.requires_grad] for kind in RATES}
-    rates = RATES | _AFTER_PRUNING if pruned else RATES
-    return [{"params": members, "peak_lr": rates[kind] * factor} for kind, members in groups.items() if members]
+    return [{"params": members, "peak_lr": RATES[kind] * factor} for kind, members in groups.items() if members]
 
 
 def _power(node: Node, result: Tensor, shape: torch.Size) -> Tensor:

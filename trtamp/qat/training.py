@@ -26,14 +26,16 @@ from trtamp.pipeline.regimen import Regimen
 from trtamp.progress import Progress
 from trtamp.qat.augmenting import augmented, channel_axis
 from trtamp.qat.checkpoints import Standing, load_checkpoint, save_checkpoint
-from trtamp.qat.examples import Piece, batches, cut_into_pieces
+from trtamp.qat.examples import Piece, batches, cut_into_pieces, joined
 from trtamp.qat.network import Network, Operands, is_out_of_memory
 from trtamp.qat.objective import Objective, Teacher, float_network
 from trtamp.qat.rates import parameter_groups
+from trtamp.qat.recentring import recentre
 
 _SMALLEST_PIECE, _MOST_PIECES = 4, 4
 _TYPICAL_PIECES = 4
 _WORTH_A_THREAD = 2**16  # values
+_RECENTRING_SAMPLES = 32
 _WARM_UP_STEPS = 20
 _EVALUATIONS = 12
 _SAMPLES_BETWEEN_EVALUATIONS = 4  # for each held-out one, so that judging takes under a tenth of the time
@@ -118,19 +120,25 @@ class _Run:
             cut_into_pieces(each.samples, self.piece_size, regimen.seed) for each in (self.learning, self.held_out)
         )
         typical = self.pieces[:: -(-len(self.pieces) // _TYPICAL_PIECES)]
-        self.teacher = Teacher(blueprint, network.phase.device, self.workers)
+        # Pruned layers are too far off for the outputs alone to steer them.
+        pruned = {name for (name, _), each in network.weight_at.items() if regimen.sparsity and each.mask is not None}
+        self.teacher = Teacher(blueprint, network.phase.device, self.workers, pruned)
         self.objective = Objective(blueprint.student, self.teacher, typical, self.learning.labels is not None)
-        self._rehearse(typical[0])
+        plain = float_network(blueprint)
+        self._rehearse(plain, typical[0])
+        if regimen.sparsity:
+            recentre(network, plain, joined(self.pieces, _RECENTRING_SAMPLES).feed())
+        del plain
         self.image_axis = channel_axis(blueprint.student) if regimen.augment and self.learning.labels is None else None
-        groups = parameter_groups(network, (each.feed() for each in typical), regimen.rate, bool(regimen.sparsity))
+        groups = parameter_groups(network, (each.feed() for each in typical), regimen.rate)
         if not groups:
             raise InputError("The model has no weights to train. Use compile.")
         self.is_heavy = np.mean([each.values.numel() for each in network.weights]) >= _WORTH_A_THREAD
         self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
 
-    def _rehearse(self, piece: Piece) -> None:
+    def _rehearse(self, plain: Network, piece: Piece) -> None:
         """Before any time is spent: PyTorch must compute what ONNX Runtime does, and the labels must fit."""
-        feed, plain = piece.feed(), float_network(self.network.blueprint)
+        feed = piece.feed()
         found = plain.run(feed, plain.operands(), self.objective.names)
         runtime = self.teacher if self.network.phase.is_cpu else Teacher(plain.blueprint, torch.device("cpu"), 1)
         if not (error := self.objective.score(found, runtime.answer(feed), None)) < _SAME_FUNCTION:
