@@ -1,0 +1,119 @@
+"""Measures `trtamp finetune` against post-training results, and times it and `trtamp convert` beside their peers."""
+
+import argparse
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import run
+from peer import IMAGE_MODELS, TEXT_MODELS
+
+TIMED_STEPS = 20
+
+
+def accuracy(stem, minutes, extra):
+    """Each result keeps every layer that the planner finds eligible in 8 bits."""
+    common = [f"{stem}.onnx", "--data", f"{stem}.calibration.npz", "--precision", "int8", "--tolerance", "none"]
+    for title, command in {
+        "entropy": ["compile", "--calibrator", "entropy"],
+        "default": ["compile"],
+        "finetune": ["finetune", "--minutes", minutes, *extra],
+    }.items():
+        out = f"{stem}.{title}"
+        cost, printed = run.timed("trtamp", *command, *common, "-o", out, "--no-engine", "--json")
+        manifest = json.loads(printed)
+        found = cost | run.in_child("quality", stem, f"{out}/model.onnx")
+        yield title, found | {"int8 %": 100 * manifest["multiply_adds"]["int8"], "notes": manifest["notes"]}
+
+
+def samples_per_second(stem):
+    """Its evaluations, of 4 held-out samples each, are in the time."""
+    import trtamp
+
+    options = {"data": f"{stem}.calibration.npz", "tolerance": "none", "engine": False, "samples": 16}
+    stages = trtamp.Progress()
+    trtamp.finetune(f"{stem}.onnx", steps=TIMED_STEPS, progress=stages, **options)
+    return TIMED_STEPS * run.BATCH / stages.seconds["train"]
+
+
+def peer_samples_per_second(name, stem):
+    """ModelOpt's INT8 training of the original PyTorch model, distilling from a float copy as `finetune` does."""
+    import copy
+
+    import modelopt.torch.quantization as mtq
+    import timm
+    import torch
+
+    images = torch.from_numpy(np.load(f"{stem}.calibration.npz")["image"][: run.BATCH])
+    teacher = timm.create_model(IMAGE_MODELS[name], pretrained=True).eval()
+    student = mtq.quantize(copy.deepcopy(teacher), mtq.INT8_DEFAULT_CFG, lambda model: model(images))
+    optimizer, ends = torch.optim.Adam(student.parameters(), 1e-6, fused=True), []
+    for _ in range(TIMED_STEPS + 2):
+        with torch.no_grad():
+            expected = teacher(images)
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(student(images), expected).backward()
+        optimizer.step()
+        ends.append(time.perf_counter())
+    return TIMED_STEPS * run.BATCH / (ends[-1] - ends[1])
+
+
+def export_with_norms(name, path):
+    import timm
+    import torch
+
+    model, example = timm.create_model(IMAGE_MODELS[name], pretrained=True).eval(), (torch.zeros(1, 3, 224, 224),)
+    torch.onnx.export(model, example, path, opset_version=17, dynamo=False, do_constant_folding=False)
+
+
+def in_peer(python, function, *arguments):
+    code = f"import sys, training; print(); print(training.{function}(*sys.argv[1:]))"
+    return run.timed(python, "-c", code, *arguments)[1].splitlines()[-1]
+
+
+def folding(name, stem, peer):
+    source, out = f"{stem}.norms.onnx", f"{stem}.folded.onnx"
+    if not os.path.exists(source):
+        in_peer(peer, "export_with_norms", name, source)
+    for title, command in {
+        "trtamp convert --fold-bn": ["trtamp", "convert", source, "--fold-bn", "-o", out],
+        "onnxslim, with its check": [peer, "-m", "onnxslim", source, out, "--model-check"],
+        "onnxslim": [peer, "-m", "onnxslim", source, out],
+    }.items():
+        yield title, min((run.timed(*command)[0] for _ in range(3)), key=lambda cost: cost["seconds"])
+
+
+def speed(name, stem, peer):
+    yield "trtamp finetune", {"samples/s": samples_per_second(stem)}
+    if name in IMAGE_MODELS:
+        yield "ModelOpt on PyTorch", {"samples/s": float(in_peer(peer, "peer_samples_per_second", name, stem))}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `trtamp finetune`.")
+    parser.add_argument("what", choices=["accuracy", "speed", "folding"])
+    parser.add_argument("model", choices=[*IMAGE_MODELS, *TEXT_MODELS], help="scripts/benchmark must have exported it")
+    parser.add_argument("--minutes", default="10")
+    parser.add_argument("--peer-python", help="a Python that has peer-requirements.txt; default: make one")
+    parser.add_argument("--work", type=Path, default=run.ROOT / "build/benchmark", help="holds the exported models")
+    given, extra = parser.parse_known_args()
+    if not Path(f"{(stem := given.work / given.model)}.onnx").exists():
+        sys.exit(f"There is no {stem}.onnx. Run scripts/benchmark --models {given.model} first.")
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(run.HERE), str(run.ROOT)])
+    run.LOG.parent.mkdir(exist_ok=True)
+    if given.what == "accuracy":
+        rows = accuracy(stem, given.minutes, extra)
+    else:
+        rows = {"speed": speed, "folding": folding}[given.what](
+            given.model, stem, given.peer_python or run.peer_environment()
+        )
+    for title, row in rows:
+        cells = (f"{key} {value:.2f}" if isinstance(value, float) else f"{key} {value}" for key, value in row.items())
+        print(f"{given.model}, {title}: {', '.join(cells)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
