@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
@@ -78,7 +80,7 @@ class Decision(Record):
 class WeightEdit(Record):
     """An array for one input of one node. Other readers of that input are not affected.
 
-    - values: replace a constant. Together, these edits keep the model's function.
+    - values: replace a constant. Together they keep the model's function, unless they come from training.
     - integers, scales: the rounded weight.
     - factors: multiply an activation just before its quantizer. The rounded weight has their inverse.
     - correction: replaces a bias, to make up for the rounding of `layer`.
@@ -137,9 +139,10 @@ class Plan(Document):
         with reading(beside, "plan's weight edits"):
             beside.stat()
         try:
-            stored = open_arrays(beside)
-            values = tuple(each.whole() for each in stored.values()) if isinstance(stored, dict) else ()
-        except InputError:
+            open_arrays(beside)  # it refuses sizes that the file cannot hold
+            with np.load(beside, allow_pickle=False) as arrays:
+                values = tuple(arrays[name] for name in arrays.files)
+        except (ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error):
             values = ()
         if _digest(values) != plan.edits_digest or len(values) != len(plan.edits):
             raise InputError(f"'{beside}' is damaged or belongs to another plan. Copy it together with '{path}'.")

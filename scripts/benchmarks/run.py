@@ -19,7 +19,7 @@ LOG = ROOT / "build/benchmark.log"
 
 
 def prepare_children():
-    os.environ["PYTHONPATH"] = str(HERE)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     LOG.parent.mkdir(exist_ok=True)
 

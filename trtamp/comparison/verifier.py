@@ -31,7 +31,7 @@ Origin = Literal["held-out", "calibration", "given", "generated"]
 Method = Literal["simulated", "engine", "saved"]
 
 _WORST_SAMPLES = 8
-_WORTH_COLLECTING = 2**23
+_WORTH_COLLECTING = 2**27
 _AFTER_A_HEAD = {"Softmax", "LogSoftmax", "Cast", "GlobalAveragePool", "ReduceMean", "Resize", "BatchNormalization"}
 
 
@@ -88,6 +88,7 @@ class Verifier:
         self._origin, self._labels, self._progress, self._stage = origin, labels, progress, stage
         self._heads = {each.name for each in source.outputs if _is_head(each)}
         self._layout: Layout | None = None
+        self._uncollected = 0
         self._reference, selected = Spool(), selected_outputs(source)
         run = (
             self._run(source, "reference", rounding=False) if expected is None else zip(samples, expected, strict=True)
@@ -175,8 +176,10 @@ class Verifier:
         )
 
     def _run(self, model: Model, stage: str, rounding: bool) -> Iterator[tuple[Batch, Outputs]]:
-        if model.weight_bytes() > _WORTH_COLLECTING:
+        self._uncollected += model.fp32_bytes()
+        if self._uncollected > _WORTH_COLLECTING:
             gc.collect()  # graphs are cycles, and an earlier candidate's still holds its weights
+            self._uncollected = 0
         with (
             self._progress.stage(stage, self.samples.count) as advance,
             SimulatorRunner(model, self.samples.calls, rounding) as runner,

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-import onnx_graphsurgeon as gs
-
-from trtamp.graph.cutting import sort_nodes, upstream
-from trtamp.graph.model import Builder, Model, redirect, walk
+from trtamp.graph.cutting import part_of, sort_nodes
+from trtamp.graph.model import Builder, Model, redirect
 
 
 def splice(host: Model, donor: Model, twins: Mapping[str, str], chosen: Collection[str]) -> Model:
@@ -15,15 +13,15 @@ def splice(host: Model, donor: Model, twins: Mapping[str, str], chosen: Collecti
 
     Values pass from one such layer to the next in the donor's types, and are cast wherever the two models meet.
     """
-    model, spare = host.copy(), donor.copy()
-    ours, theirs, builder = model.tensors(), spare.tensors(), Builder(model)
+    model, offered = host.copy(), donor.tensors()
     kept = {twin: name for name, twin in twins.items() if name not in chosen}
-    nodes, frontier = upstream([theirs[twins[name]] for name in chosen], kept)
+    spare = part_of(donor, [offered[twins[name]] for name in chosen], kept)
+    ours, theirs, builder = model.tensors(), spare.tensors(), Builder(model)
+    nodes, frontier = spare.graph.nodes, spare.inputs
     edges = [(each, ours[kept.get(each.name) or each.name]) for each in frontier]
-    everything = list(walk(gs.Graph(nodes)))
     for tensor in (each for each in theirs.values() if each.name):
         tensor.name = builder.tensor_names.fresh(tensor.name)
-    for node in everything:
+    for node in spare.nodes():
         node.name = builder.node_names.fresh(node.name)
     for wanted, given in edges:
         if given.dtype != wanted.dtype:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
 
 import onnx_graphsurgeon as gs
 
@@ -43,22 +44,28 @@ def upstream(tensors: Iterable[gs.Tensor], stops: Container[str]) -> tuple[list[
     return list(nodes), list(frontier.values())
 
 
+def part_of(source: Model, outputs: Sequence[gs.Tensor], stops: Container[str]) -> Model:
+    """A copy of only the nodes that make `outputs`. It takes the `stops` and the model's inputs that they read."""
+    nodes, frontier = upstream(outputs, stops)
+    places = {node: index for index, node in enumerate(source.graph.nodes)}
+    graph = gs.Graph(sorted(nodes, key=places.__getitem__), frontier, list(outputs), source.graph.name)
+    return replace(source, graph=graph).copy()
+
+
 def excerpt(source: Model, outputs: Sequence[str], stops: Container[str] = ()) -> tuple[Model, dict[str, str]]:
     """The part that computes `outputs`, and the tensor that each of its inputs stands for.
 
     Each of `stops` that it needs becomes an input, even if it is also an output.
     """
-    model = source.copy()
-    tensors, builder = model.tensors(), Builder(model)
-    ends = [tensors[name] for name in outputs]
-    inputs, origins = [], {}
-    for tensor in upstream(ends, stops)[1]:
+    tensors = source.tensors()
+    model = part_of(source, [tensors[name] for name in outputs], stops)
+    builder, inputs, origins = Builder(model), [], {}
+    for tensor in model.inputs:
         given = builder.variable(f"{tensor.name}/given", tensor.dtype, tensor.shape) if tensor.inputs else tensor
         redirect(tensor, given)
         inputs.append(given)
         origins[given.name] = tensor.name
-    model.graph.inputs, model.graph.outputs = inputs, ends
-    model.graph.cleanup()
+    model.graph.inputs = inputs
     return model, origins
 
 

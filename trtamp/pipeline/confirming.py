@@ -114,4 +114,5 @@ def pick_fastest(results: Sequence[Result], errors: Sequence[TrtampError]) -> Re
             best, least = result, time
     times = ", ".join(f"{each.manifest.precision} {time:.3g} ms" for each, time in timed)
     failed = "".join(f" {each.result.manifest.precision} failed." for each in errors if each.result)
-    return best.with_note(f"--precision auto timed {times}.{failed}")
+    notes = (*best.manifest.notes, f"--precision auto timed {times}.{failed}")
+    return best.amended(best.manifest.replace(notes=notes), best.calibration)

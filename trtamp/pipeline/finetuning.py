@@ -23,7 +23,7 @@ from trtamp.pipeline.building import deliver
 from trtamp.pipeline.command_line import command_line
 from trtamp.pipeline.compiling import compile
 from trtamp.pipeline.evidence import gather_evidence
-from trtamp.pipeline.options import _DECIDED_BY_A_PLAN, CompileOptions
+from trtamp.pipeline.options import DECIDED_BY_A_PLAN, CompileOptions
 from trtamp.pipeline.preparing import Inputs, input_files
 from trtamp.pipeline.regimen import Regimen
 from trtamp.plan import Plan
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _WITH_LABELS = "top1-drop=0.01"
 """Labels move a model away from FP32's answers on purpose, so the default tolerance would reject what they teach."""
-_NOT_FOR_A_REPLAY = {*_DECIDED_BY_A_PLAN, "precision", "data", "plan"}
+_NOT_FOR_A_REPLAY = {*DECIDED_BY_A_PLAN, "precision", "data", "plan"}
 
 
 def finetune(
@@ -71,7 +71,7 @@ def finetune(
         from trtamp.qat.training import choose_device  # without PyTorch, this says how to get it
 
     choose_device(regimen.device)
-    job = _Finetuning(model, chosen, eval_labels, regimen, place, files, stages)
+    job = _Finetuning(model, chosen, eval_labels, regimen, place, stages)
     try:
         result = deliver(job.run, output)
     except TrtampError as error:
@@ -110,7 +110,6 @@ class _Finetuning:
     eval_labels: Any
     regimen: Regimen
     checkpoint: PathLike | None
-    files: tuple[Path, ...]
     progress: Progress
 
     def run(self) -> Result:
@@ -225,7 +224,6 @@ class _Finetuning:
                 lambda: compile(self.origin, plan=best.plan, **options, progress=self.progress),
                 amend,
                 start.calibration,
-                self.files,
             )
         except ToleranceError as error:
             if best.found.passed is False:  # a replay's own advice is to edit the plan

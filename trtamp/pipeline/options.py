@@ -23,7 +23,7 @@ from trtamp.planning.policy import OpLists, Policy
 from trtamp.runtime.settings import BuildSettings
 from trtamp.runtime.targets import MODULES, parse_gpus
 
-_DECIDED_BY_A_PLAN = (
+DECIDED_BY_A_PLAN = (
     *("calibrator", "calibration", "percentile", "granularity", "placement", "keep", "keep_op", "level", "promote"),
     *("allow", "deny", "op_lists", "narrow_weights", "outputs", "io_type"),
 )
@@ -102,7 +102,7 @@ class CompileOptions:
         given = [
             each.name
             for each in fields(self)
-            if each.name in _DECIDED_BY_A_PLAN and getattr(self, each.name) not in (each.default, [])
+            if each.name in DECIDED_BY_A_PLAN and getattr(self, each.name) not in (each.default, [])
         ]
         if self.plan is not None and given:
             raise InputError(

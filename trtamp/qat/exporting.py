@@ -40,7 +40,7 @@ def export(network: Network, output: PathLike | None = None, **options: Any) -> 
     def amend(manifest: Manifest) -> Manifest:
         return manifest.replace(notes=(*notes, *manifest.notes))
 
-    return deliver(lambda: amended(replay, amend, blueprint.calibration, files), output)
+    return deliver(lambda: amended(replay, amend, blueprint.calibration), output)
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
@@ -60,16 +60,11 @@ class Result:
     def __repr__(self) -> str:
         return self.summary()
 
-    def with_note(self, note: str) -> Result:
-        """This result gives way to the new one, which has its files."""
-        return replace(self, manifest=self.manifest.replace(notes=(*self.manifest.notes, note)))._described()
-
-    def _described(self) -> Result:
-        page = render_report(self.manifest, self.plan, self._figures)
-        with writing(self.folder):
-            (self.folder / REPORT).write_text(page, encoding="utf-8", errors="backslashreplace")
-            (self.folder / MANIFEST).write_text(self.manifest.dumps(), encoding="utf-8")
-        return self
+    def amended(self, manifest: Manifest, calibration: Calibration | None) -> Result:
+        """The same model and engine, described anew. This result gives way to the new one, which has its files."""
+        for name in (MANIFEST, REPORT):
+            (self.folder / name).unlink()
+        return seal(self._scratch, manifest, self.plan, calibration, self._inputs, self._figures)
 
     def save(self, folder: PathLike) -> Path:
         """Write the output folder. It replaces only a folder that trtamp wrote."""
@@ -103,7 +98,12 @@ def seal(
             for path, each in zip(paths, digests, strict=True)
         }
         manifest = manifest.replace(files=files)
-    return Result(manifest, plan, calibration, scratch, inputs, figures or Figures())._described()
+        figures = figures or Figures()
+        (folder / REPORT).write_text(
+            render_report(manifest, plan, figures), encoding="utf-8", errors="backslashreplace"
+        )
+        (folder / MANIFEST).write_text(manifest.dumps(), encoding="utf-8")
+    return Result(manifest, plan, calibration, scratch, inputs, figures)
 
 
 def failed_folder(folder: PathLike) -> Path:
