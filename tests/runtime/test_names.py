@@ -14,7 +14,7 @@ from trtamp.runtime.execution import DTYPES
 
 # For each package, how the source spells one of its objects, and that object's class.
 TENSORRT = {
-    "execution library": {
+    "child execution library": {
         r"(self\.)?(_?library\.)?trt": "",
         r"(self\.)?engine": "ICudaEngine",
         r"(self\._)?context": "IExecutionContext",
@@ -22,6 +22,8 @@ TENSORRT = {
         r"self\._config": "IRuntimeConfig",
         r"self\._kernels": "IRuntimeCache",
         "registry": "IPluginRegistry",
+        "config": "IBuilderConfig",
+        "builder": "Builder",
     }
 }
 PYCUDA = {
@@ -33,7 +35,7 @@ PYCUDA = {
     }
 }
 BINDINGS = {"gpu": {r"(self\._?)?driver": ""}}
-ONLY_RTX = re.compile("Runtime(Config|Cache)|runtime_config|CudaGraph")
+ONLY_RTX = re.compile("Runtime(Config|Cache)|runtime_config|CudaGraph|compute_capabilit")
 ONLY_TENSORRT = {"init_libnvinfer_plugins"}
 
 
