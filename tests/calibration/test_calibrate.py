@@ -1,6 +1,9 @@
 import json
+import os
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
+import kit
 import numpy as np
 import onnxruntime
 import pytest
@@ -9,6 +12,7 @@ from hypothesis import strategies as st
 from kit import convert, convnet, maker, mlp, model, node, noise, normal, types, weight, weights
 
 import trtamp
+from trtamp import parallel
 from trtamp.calibration.observing import observe
 from trtamp.data.samples import read_samples
 from trtamp.graph.loading import load_model
@@ -163,3 +167,15 @@ def test_calibration_runs_on_the_gpu():
     seen = observe(loaded, read_samples(data, loaded.inputs), ["h"], ["r"])
     assert seen.provider == "CUDAExecutionProvider"
     assert seen.ranges["r"].hi == pytest.approx((data["x"] @ weights(source)["a"]).max(), rel=1e-5)
+
+
+def test_16_cores_are_all_given_work_and_change_no_result(monkeypatch):
+    source = kit.convnet()
+    data = kit.noise(source, 2048)
+    before = kit.convert(source, "int8", data=data)
+    pools = []
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(parallel, "ThreadPoolExecutor", lambda size: pools.append(size) or ThreadPoolExecutor(size))
+    after = kit.convert(source, "int8", data=data)
+    assert min(pools) >= 8 and pools.count(16) > 3
+    assert after.manifest.files == before.manifest.files
