@@ -312,3 +312,16 @@ def test_a_compile_finds_that_layer_in_a_few_trials(monkeypatch):
     monkeypatch.setattr(Verifier, "judge", lambda *arguments: trials.append(1) or judge(*arguments))
     result = kit.convert(source, data=data)
     assert set(result.manifest.widened) == {"scores", "soft"} and len(trials) <= 7
+
+
+def test_float_weights_behind_quantizers_are_traced_and_nothing_is_printed(capfd):
+    w = weight(32, 32)
+    candidate = model(
+        """(float[N,32] x) => (float[N,32] y) {
+            q = QuantizeLinear<axis=1>(w, scale, zero)  d = DequantizeLinear<axis=1>(q, scale, zero)  [layer] y = MatMul(x, d) }""",
+        w=w,
+        scale=np.abs(w).max(0) / 127 / 50,
+        zero=np.zeros(32, np.int8),
+    )
+    found = trtamp.debug(one_layer(w), candidate, normal(16, 32))
+    assert found.suspects[0].cause == "wrong weights" and capfd.readouterr() == ("", "")

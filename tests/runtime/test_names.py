@@ -35,7 +35,7 @@ PYCUDA = {
     }
 }
 BINDINGS = {"gpu": {r"(self\._?)?driver": ""}}
-ONLY_RTX = re.compile("Runtime(Config|Cache)|runtime_config|CudaGraph|compute_capabilit")
+ONLY_RTX = re.compile("Runtime(Config|Cache)|runtime_config|CudaGraph|compute_capabilit|ComputeCapability")
 ONLY_TENSORRT = {"init_libnvinfer_plugins"}
 
 

@@ -48,7 +48,8 @@ def store_weights(model: Model) -> None:
     for node in model.graph.nodes:
         constant = node.kind == "QuantizeLinear" and node.constant(0) is not None
         if constant and node.outputs[0] not in model.outputs and (values := stored_values(node.outputs[0])) is not None:
-            redirect(node.outputs[0], gs.Constant(node.outputs[0].name, values.astype(node.outputs[0].dtype)))
+            result = node.outputs.pop()
+            redirect(result, gs.Constant(result.name, values.astype(result.dtype)))
     model.graph.cleanup()
 
 
