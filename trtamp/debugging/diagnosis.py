@@ -24,6 +24,8 @@ from trtamp.progress import Advance
 
 MOST_MEASURED = 20
 _MOST_SUSPECTS = 5
+_MISTAKES = ("overflow", "wrong weights", "wrong weight axis", "another computation", "underflow")
+_RUINOUS = 0.1
 _MOST_JUMPS = 2
 _NEGLIGIBLE = 1e-3  # of the loudest layer's error
 _HARMLESS = 1e-3  # as an overflow is that a Tanh or Softmax takes
@@ -176,6 +178,14 @@ def describe(
     names = [name for name in ranked if name in effects or name in misplaced][:_MOST_SUSPECTS]
     causes: dict[str, Finding] = find_causes(tracer, traces, names) if names else {}
     causes |= {name: ("wrong weight axis", text) for name, text in misplaced.items()}
+    # Some layer always has the most rounding error. A mistake of about its size is the better lead.
+    most = max((effects.get(name, 0.0) for name in names), default=0.0)
+
+    def is_mistake(name: str) -> bool:
+        return causes[name][0] in _MISTAKES and (name in misplaced or effects[name] >= most / 10)
+
+    if most < _RUINOUS:
+        names.sort(key=lambda name: not is_mistake(name))
     return [
         Suspect(
             **rows[name].model_dump(include={"node", "op", "tensor", "type", "own_db", "inherited_db"}),
