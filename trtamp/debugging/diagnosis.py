@@ -24,8 +24,7 @@ from trtamp.progress import Advance
 
 MOST_MEASURED = 20
 _MOST_SUSPECTS = 5
-_MISTAKES = ("overflow", "wrong weights", "wrong weight axis", "another computation", "underflow")
-_RUINOUS = 0.1
+_MISTAKES = ("wrong weights", "wrong weight axis", "another computation", "underflow")
 _MOST_JUMPS = 2
 _NEGLIGIBLE = 1e-3  # of the loudest layer's error
 _HARMLESS = 1e-3  # as an overflow is that a Tanh or Softmax takes
@@ -182,9 +181,10 @@ def describe(
     most = max((effects.get(name, 0.0) for name in names), default=0.0)
 
     def is_mistake(name: str) -> bool:
-        return causes[name][0] in _MISTAKES and (name in misplaced or effects[name] >= most / 10)
+        lone = name in misplaced and len(misplaced) <= 2  # a tool's habit must not bury the layer that does the harm
+        return lone or (causes[name][0] in _MISTAKES and effects.get(name, 0.0) >= most / 10)
 
-    if most < _RUINOUS:
+    if not (names and causes[names[0]][0] == "overflow"):
         names.sort(key=lambda name: not is_mistake(name))
     return [
         Suspect(
