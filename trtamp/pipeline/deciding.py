@@ -109,7 +109,7 @@ def _calibrated(
         raise InputError("A collector and a stored calibration both give the scales. Drop one of them.")
     quantizes = not (has_quantizers(model) or options.dynamic) and not QUANTIZED.keys().isdisjoint(options.types)
     if samples and not (quantizes or stored) and is_worth_screening(samples, sum(job.work.values())):
-        calibration = collect(model, first_look(samples, OBSERVED), [], None, progress)
+        calibration = collect(model, first_look(samples, max(OBSERVED, samples.count // 12)), [], None, progress)
         if has_ample_room(calibration.ranges):
             return calibration, None, blank
     if samples:

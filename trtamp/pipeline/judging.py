@@ -104,7 +104,7 @@ class Court:
         evidence, screened, self._screened = self._evidence, self._screened, False
         if not (screened and evidence.verifying and evidence.verifying.count >= 2 * VERIFIED):
             return None
-        samples = first_look(evidence.verifying, VERIFIED)
+        samples = first_look(evidence.verifying, evidence.verifying.count // 2)
         verifier = Verifier(self._source, samples, evidence.origin, self._tolerance, None, self._progress)
         found = verifier.judge(self.lowered(plan))
         return found if found.excess * AMPLE_MARGIN <= 1 else None

@@ -16,6 +16,7 @@ AMPLE_ROOM = 32.0
 AMPLE_MARGIN = 4.0
 """And a first verification does if the error could grow this many times and still pass."""
 OBSERVED, VERIFIED = 16, 32
+"""The fewest samples in each. Of more data, they take a twelfth and a half."""
 
 _EXTREME = 4
 _CHEAP = 3e10  # multiply-adds in the whole pass
