@@ -25,6 +25,8 @@ from trtamp.progress import Advance
 MOST_MEASURED = 20
 _MOST_SUSPECTS = 5
 _MISTAKES = ("wrong weights", "wrong weight axis", "another computation", "underflow")
+_PLAINLY_WRONG = 0.05
+_FEW = 3  # more are a tool's habit, which must not bury the layer that does the harm
 _MOST_JUMPS = 2
 _NEGLIGIBLE = 1e-3  # of the loudest layer's error
 _HARMLESS = 1e-3  # as an overflow is that a Tanh or Softmax takes
@@ -175,14 +177,17 @@ def describe(
     misplaced: Mapping[str, str],
 ) -> list[Suspect]:
     names = [name for name in ranked if name in effects or name in misplaced][:_MOST_SUSPECTS]
+    # A layer that is plainly wrong is worth a look even if these samples' outputs barely show it.
+    wrong = [name for name in effects if _PLAINLY_WRONG < traces[name].own.noise < math.inf]
+    lone = {name for group in (wrong, misplaced) if len(group) <= _FEW for name in group}
+    names += [name for name in ranked if name in lone and name not in names]
     causes: dict[str, Finding] = find_causes(tracer, traces, names) if names else {}
     causes |= {name: ("wrong weight axis", text) for name, text in misplaced.items()}
     # Some layer always has the most rounding error. A mistake of about its size is the better lead.
     most = max((effects.get(name, 0.0) for name in names), default=0.0)
 
     def is_mistake(name: str) -> bool:
-        lone = name in misplaced and len(misplaced) <= 2  # a tool's habit must not bury the layer that does the harm
-        return lone or (causes[name][0] in _MISTAKES and effects.get(name, 0.0) >= most / 10)
+        return causes[name][0] in _MISTAKES and (name in lone or effects.get(name, 0.0) >= most / 10)
 
     if not (names and causes[names[0]][0] == "overflow"):
         names.sort(key=lambda name: not is_mistake(name))
@@ -193,7 +198,7 @@ def describe(
             detail=causes[name][1],
             effect_db=decibels(1.0, math.inf if effects[name] >= 1e6 else effects[name]) if name in effects else None,
         )
-        for name in names
+        for name in names[:_MOST_SUSPECTS]
     ]
 
 
