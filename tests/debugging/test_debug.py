@@ -325,3 +325,13 @@ def test_float_weights_behind_quantizers_are_traced_and_nothing_is_printed(capfd
     )
     found = trtamp.debug(one_layer(w), candidate, normal(16, 32))
     assert found.suspects[0].cause == "wrong weights" and capfd.readouterr() == ("", "")
+
+
+def test_dead_channels_whose_weights_were_raised_are_not_taken_for_factors():
+    text = """(float[N,32] x) => (float[N,32] y) { [dead] a = Gemm(x, u, c)  [live] b = Gemm(x, v, c)
+        [sum] s = Add(a, b)  [relu] r = Relu(s)  [last] y = Gemm(r, w) }"""
+    u, rest = weight(32, 32), {"v": weight(32, 32), "c": normal(32)}
+    dead, w = np.arange(32) < 4, weight(32, 32)
+    source = model(text, u=u * np.where(dead, np.float32(1e-12), 1), w=w, **rest)
+    candidate = model(text, u=u * np.where(dead, np.float32(1e-9), 1), w=w * 50, **rest)
+    assert [each.node for each in trtamp.debug(source, candidate, normal(16, 32)).suspects] == ["last"]

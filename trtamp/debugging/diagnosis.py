@@ -26,6 +26,7 @@ from trtamp.progress import Advance
 MOST_MEASURED = 20
 _MOST_SUSPECTS = 5
 _MISTAKES = ("wrong weights", "wrong weight axis", "another computation", "underflow")
+_PLAINLY_WRONG = 0.02
 _FEW = 3  # more are a tool's habit, which must not bury the layer that does the harm
 _MOST_JUMPS = 2
 _NEGLIGIBLE = 1e-3  # of the loudest layer's error
@@ -178,8 +179,8 @@ def describe(
 ) -> list[Suspect]:
     names = [name for name in ranked if name in effects or name in misplaced][:_MOST_SUSPECTS]
     # A layer that is plainly wrong is worth a look even if these samples' outputs barely show it.
-    finite = (name for name in effects if traces[name].own.noise < math.inf)
-    loudest = heapq.nlargest(_FEW, finite, key=lambda name: traces[name].own.noise)
+    finite = (name for name in effects if _PLAINLY_WRONG < traces[name].own.noise < math.inf)
+    loudest = heapq.nlargest(2 * _MOST_SUSPECTS, finite, key=lambda name: traces[name].own.noise)
     lone = {*loudest, *(misplaced if len(misplaced) <= _FEW else ())}
     names += [name for name in ranked if name in lone and name not in names]
     causes: dict[str, Finding] = find_causes(tracer, traces, names) if names else {}

@@ -17,6 +17,7 @@ from trtamp.refinement.regions import Region, find_region, folded
 
 _SAME = 0.02  # a mean difference of logarithms that rounding explains
 _CLEARLY_DIFFERENT = 0.2
+_WIDEST_SPREAD = 9.0  # further from the usual factor, it is a dead channel whose scale was raised to fit its type
 
 
 def rebalanced(reference: Model, candidate: Model) -> Model:
@@ -56,6 +57,8 @@ class _Witnesses:
             additive = [each for each in sources[1:] if each[1] == 2 or each[0].op in ("Add", "Sub")]
             bias = self._from_source(*additive[0], len(after), chosen) if additive else np.ones(len(after))
             factors = _judged(before, after, bias)
+            if np.median(_gaps(factors, 1.0)) < _SAME:  # rounding makes a dead channel look rescaled to one witness
+                factors = np.where(_gaps(before, after) < _SAME, factors, 1.0)
             if _distance(factors, 1.0) > _SAME:
                 chosen[id(region)] = factors
         return [(region, chosen[id(region)]) for region in regions if id(region) in chosen]
@@ -108,7 +111,10 @@ def _root_ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     """NaN where the witness saw nothing."""
     with np.errstate(all="ignore"):
         ratio = np.sqrt(above / below).ravel()
-    return np.where(np.isfinite(ratio) & (ratio > 0), ratio, np.nan)
+    ratio = np.where(np.isfinite(ratio) & (ratio > 0), ratio, np.nan)
+    if np.isnan(ratio).all():
+        return ratio
+    return np.where(_gaps(ratio, float(np.nanmedian(ratio))) < _WIDEST_SPREAD, ratio, np.nan)
 
 
 def _gaps(one: np.ndarray, other: np.ndarray | float) -> np.ndarray:
