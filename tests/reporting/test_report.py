@@ -120,3 +120,12 @@ def test_5000_layers_are_laid_out_a_page_at_a_time(tmp_path):
     script = """const first = body.rows.length; more.click(); const second = body.rows.length;
         search.value = "n4999"; search.dispatchEvent(new Event("input")); return [first, second, count.textContent];"""
     assert browse(page(result), script, tmp_path) == "200,800,1 of 5000 nodes"
+
+
+def test_an_operator_that_the_runtime_expands_by_its_shapes_is_drawn():
+    source = kit.model(
+        "(float[2,4,8] x) => (float[2,4,8] y, float[2,4,2] state) { [conv] y, state = CausalConvWithState(x, w) }",
+        opset=27,
+        w=kit.normal(4, 1, 3),
+    )
+    assert "<title>conv: " in page(trtamp.compile(source, data={"x": kit.normal(2, 4, 8)}, engine=False))

@@ -47,7 +47,8 @@ class Tap:
     def __init__(self, model: Model, names: Sequence[str], stops: Mapping[str, str] | tuple[()] = ()) -> None:
         self._names = list(dict.fromkeys(names))
         part, self.inputs = excerpt(model, self._names, stops)
-        for variable in (*part.inputs, *part.outputs):
+        own = {each.name for each in model.inputs}  # ONNX Runtime needs their shapes to expand some operators
+        for variable in (each for each in (*part.inputs, *part.outputs) if each.name not in own):
             variable.shape = None  # exporters' annotations are often stale
         self._session = Session(part, optimize=False) if self._names else None
 

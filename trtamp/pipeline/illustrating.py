@@ -8,9 +8,9 @@ from trtamp.comparison.measures import decibels
 from trtamp.data.catalog import evenly
 from trtamp.debugging.jumps import tracer_for
 from trtamp.debugging.tracing import FEW_TENSORS
+from trtamp.errors import InputError
 from trtamp.graph.model import Model, Variable
 from trtamp.graph.operators import is_heavy
-from trtamp.graph.session import RunError
 from trtamp.numerics import QUANTIZED
 from trtamp.pipeline.job import Job
 from trtamp.plan import Plan
@@ -40,7 +40,7 @@ def _error_by_node(job: Job, typed: Model, plan: Plan) -> dict[str, float]:
     names = heavy if len(names) > FEW_TENSORS and len(heavy) > FEW_TENSORS // 8 else names
     try:
         found = tracer.totals([names[-1 - index] for index in evenly(len(names), FEW_TENSORS)])
-    except RunError:  # the verification has said so
+    except InputError:  # a drawing must not fail a compile
         return {}
     return {pairing.node(name).name: decibels(1.0, found[name]) for name in names if name in found}
 

@@ -8,9 +8,9 @@ from functools import cached_property
 from trtamp.comparison.tolerance import Tolerance
 from trtamp.comparison.verifier import Verification, Verifier
 from trtamp.debugging.jumps import jumps, tracer_for
+from trtamp.errors import InputError
 from trtamp.graph.census import has_quantizers
 from trtamp.graph.model import Model
-from trtamp.graph.session import RunError
 from trtamp.lowering.lower import lower
 from trtamp.pipeline.evidence import Evidence
 from trtamp.pipeline.screening import AMPLE_MARGIN, VERIFIED, first_look
@@ -77,7 +77,7 @@ class Court:
     def _suspects(self, plan: Plan, failed: Verification, held_out: bool) -> list[list[str]]:
         samples = self._verifier(None if held_out else _STEERING_SAMPLES).samples
         worst = samples.at(each.position for each in failed.worst_samples[:1]) if failed.worst_samples else samples
-        with self._progress.stage("search"), contextlib.suppress(RunError):
+        with self._progress.stage("search"), contextlib.suppress(InputError):
             tracer = tracer_for(self._model, plan, self.lowered(plan), [worst.one()])
             pairing = tracer.pairing
             return [
