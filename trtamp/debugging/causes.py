@@ -53,8 +53,8 @@ class _Quantizer:
     count: int = 0
     over: int = 0
     lost: int = 0
-    outlier: tuple[float, int, int] = (0.0, 0, 0)
-    """How many times the median channel's peak the largest is, that channel, and its axis."""
+    outlier: tuple[float, int] = (0.0, 0)
+    """How many times the median channel's peak the largest is, and that channel."""
 
     def add(self, exact: np.ndarray, rounded: np.ndarray, axis: int) -> None:
         exact = np.nan_to_num(exact, posinf=FP16_MAX, neginf=-FP16_MAX).clip(MASKED, -MASKED)
@@ -66,14 +66,14 @@ class _Quantizer:
         self.count, self.over = self.count + exact.size, self.over + int(beyond.sum())
         self.lost += int(((rounded == 0) & (exact != 0)).sum())
         if exact.ndim > 1 and (usual := float(np.median(channels := peaks(exact, axis)))):
-            self.outlier = max(self.outlier, (float(channels.max()) / usual, int(channels.argmax()), axis))
+            self.outlier = max(self.outlier, (float(channels.max()) / usual, int(channels.argmax())))
 
     @property
     def noise(self) -> float:
         return (self.clipped + self.rounded) / (self.signal or 1)
 
     def finding(self) -> Finding:
-        times, channel, _ = self.outlier
+        times, channel = self.outlier
         holds = f"its input's quantizer holds ±{self.threshold:.3g}"
         if self.clipped > self.rounded:
             where = f"; channel {channel} is {times:.0f}x the usual one" if times > _OUTLYING else ""
@@ -92,13 +92,13 @@ class _Quantizer:
 
 
 def find_causes(tracer: Tracer, traces: dict[str, Trace], names: Sequence[str]) -> dict[str, Finding]:
-    pairing, computed = tracer.pairing, varying(tracer.pairing.candidate)
-    computed |= {each.name: each for each in pairing.candidate.inputs}
+    pairing = tracer.pairing
+    inputs = {each.name for each in pairing.candidate.inputs}
+    computed = inputs.union(varying(pairing.candidate))
     quantizers = {
         name: [found for node in pairing.candidate_nodes(name) if (found := _quantizer(node, computed))]
         for name in names
     }
-    inputs = {each.name for each in pairing.candidate.inputs}
     inner = {each: None for group in quantizers.values() for found in group for each in (found.source, found.result)}
     exposed = [each for each in inner if each not in pairing.originals and each not in inputs]
     bypassed = tracer.rounded.copy()
@@ -125,7 +125,7 @@ def find_causes(tracer: Tracer, traces: dict[str, Trace], names: Sequence[str]) 
     }
 
 
-def _quantizer(node: Node, computed: dict[str, object]) -> _Quantizer | None:
+def _quantizer(node: Node, computed: set[str]) -> _Quantizer | None:
     maker = producer(node.inputs[0]) if node.kind == "DequantizeLinear" else None
     if not maker or maker.kind != "QuantizeLinear" or maker.inputs[0].name not in computed:
         return None

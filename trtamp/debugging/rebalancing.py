@@ -52,7 +52,9 @@ class _Witnesses:
         chosen: dict[int, np.ndarray] = {}
         for region in sorted(regions, key=lambda each: min(self._place[node] for node, _, _ in each.sources)):
             after = backward[id(region)]
-            sources = sorted(region.sources, key=lambda each: (self._place[each[0]], each[1]))
+            sources = sorted(
+                ((node, slot) for node, slot, _ in region.sources), key=lambda each: (self._place[each[0]], each[1])
+            )
             before = self._from_source(*sources[0], len(after), chosen)
             additive = [each for each in sources[1:] if each[1] == 2 or each[0].op in ("Add", "Sub")]
             bias = self._from_source(*additive[0], len(after), chosen) if additive else np.ones(len(after))
@@ -82,7 +84,7 @@ class _Witnesses:
         rows = self._around(layer.node.outputs[0].name, known, layer.outputs).reshape(layer.groups, -1, 1) ** 2
         return _root_ratio((theirs * rows).sum(1), ours.sum(1))
 
-    def _from_source(self, node: Node, slot: int, axis: int, channels: int, known: dict[int, np.ndarray]) -> np.ndarray:
+    def _from_source(self, node: Node, slot: int, channels: int, known: dict[int, np.ndarray]) -> np.ndarray:
         both, layer = self._both(node, slot), as_layer(node) if slot == 1 else None
         if both and layer:
             ours, theirs = (_squares(layer, each) for each in both)

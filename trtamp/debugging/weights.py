@@ -8,9 +8,7 @@ import onnx_graphsurgeon as gs
 from trtamp import numerics
 from trtamp.graph.model import Model, Node, producer, redirect
 from trtamp.graph.operators import Trait, has, is_heavy, output_axis
-from trtamp.numerics import FP32, QUANTIZED
-
-_FORMATS = {each.dtype: each for each in QUANTIZED.values()}
+from trtamp.numerics import FP32, QUANTIZED, QUANTIZED_NAMES
 
 
 def stored_values(tensor: gs.Tensor | None) -> np.ndarray | None:
@@ -30,9 +28,8 @@ def stored_values(tensor: gs.Tensor | None) -> np.ndarray | None:
         return None
     if node.kind == "DequantizeLinear":
         return (values - zero) * scale
-    return (
-        numerics.quantize(values + zero * scale, scale, _FORMATS[result]).astype(FP32) if result in _FORMATS else None
-    )
+    kind = QUANTIZED_NAMES.get(result)
+    return numerics.quantize(values + zero * scale, scale, QUANTIZED[kind]).astype(FP32) if kind else None
 
 
 def _broadcast(node: Node, slot: int, values: np.ndarray) -> np.ndarray | None:

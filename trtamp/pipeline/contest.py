@@ -32,7 +32,7 @@ from trtamp.reporting.folder import ENGINE, MANIFEST, MODEL, Result
 from trtamp.reporting.manifest import Manifest
 from trtamp.runtime.building import BuildJob, build_engine
 from trtamp.runtime.targets import choose_target, has_gpu
-from trtamp.simulation.widening import widen
+from trtamp.simulation.widening import simulated_outputs
 
 if TYPE_CHECKING:
     from trtamp.serving.engine import Engine
@@ -142,8 +142,7 @@ def stage_contest(
     inputs = Inputs(model, decoding)
     with progress.stage("read data"):
         read = inputs.tried(inputs.read(data, samples))
-    judged = widen(model, rounding=False) if model.opaque else model
-    names = list(first.saved[0]) if first.saved else [each.name for each in judged.outputs]
+    names = list(first.saved[0]) if first.saved else simulated_outputs(model)
     limits = parse_tolerance(tolerance, narrowest_type(second.model) if second.model else "int8", names)
     verifier = Verifier(
         model,

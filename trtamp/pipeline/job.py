@@ -25,7 +25,7 @@ from trtamp.plan import Plan, Profile
 from trtamp.progress import Progress
 from trtamp.ranges import Calibration
 from trtamp.runtime.targets import JETSON_OPSET, Target, choose_target, is_jetson, require_types
-from trtamp.simulation.widening import widen
+from trtamp.simulation.widening import simulated_outputs, widen
 
 PRECISION_STAMP = "trtamp.precision"
 """The key in a model's metadata that says trtamp has typed it."""
@@ -68,8 +68,7 @@ def set_up(origin: ModelSource, options: CompileOptions, progress: Progress) -> 
     plugins = Plugins(wanted, options.include, target, options.backend, progress)
     with progress.stage("load"):
         source, stored = _loaded(origin, options, replay, types)
-        judged = widen(source, rounding=False) if source.opaque else source
-        tolerance = parse_tolerance(options.tolerance, precision, [each.name for each in judged.outputs])
+        tolerance = parse_tolerance(options.tolerance, precision, simulated_outputs(source))
     notes = [*plugins.notes, *(target.notes if target else ()), *_caveats(source)]
     with progress.stage("read data"):
         inputs = Inputs(source, options.decoding)

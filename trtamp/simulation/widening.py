@@ -69,6 +69,11 @@ def widen(source: Model, rounding: bool = True) -> Model:
     return model
 
 
+def simulated_outputs(model: Model) -> list[str]:
+    """The names of its outputs, or of the tensors at which `widen` ends it."""
+    return [each.name for each in (widen(model, rounding=False) if model.opaque else model).outputs]
+
+
 def _stop_before_opaque_nodes(model: Model) -> None:
     if not model.opaque:
         return
