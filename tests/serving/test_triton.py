@@ -154,14 +154,14 @@ def test_the_folder_itself_is_never_the_destination(compiled):
     assert files(folder) == before
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+def free_ports():
+    with socket.create_server(("127.0.0.1", 0)) as http, socket.create_server(("127.0.0.1", 0)) as grpc:
+        return {"http": http.getsockname()[1], "grpc": grpc.getsockname()[1]}
 
 
 @contextlib.contextmanager
 def triton(repository):
-    ports, log = {"http": free_port(), "grpc": free_port()}, repository.parent / "triton.log"
+    ports, log = free_ports(), repository.parent / "triton.log"
     command = [
         f"{SERVER}/bin/tritonserver",
         f"--model-repository={repository}",

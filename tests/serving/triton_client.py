@@ -30,8 +30,7 @@ def ask(folder, model, protocol, port, threads):
             local.client = module.InferenceServerClient(f"127.0.0.1:{port}")
         return local.client
 
-    def send(path):
-        feed = np.load(path).items()
+    def send(path, feed):
         inputs = [module.InferInput(n, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x) for n, x in feed]
         try:
             result = client().infer(model, inputs)
@@ -42,8 +41,11 @@ def ask(folder, model, protocol, port, threads):
 
     plain = {"as_json": True} if module is grpc else {}
     outputs = [each["name"] for each in client().get_model_metadata(model, **plain)["outputs"]]
+    paths = sorted(Path(folder).glob("*.npz"))
+    # On this thread: np.load parses headers with `ast`, which is not thread-safe in some releases of Python.
+    feeds = [list(np.load(path).items()) for path in paths]
     with ThreadPoolExecutor(int(threads)) as pool:
-        list(pool.map(send, sorted(Path(folder).glob("*.npz"))))
+        list(pool.map(send, paths, feeds))
     return client().get_inference_statistics(model, **plain)["model_stats"][0]
 
 
