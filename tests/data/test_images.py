@@ -141,3 +141,15 @@ def test_wrong_steps_are_named(tmp_path, steps, shape, message):
 def test_steps_are_not_silently_ignored_for_arrays():
     with pytest.raises(trtamp.InputError, match="--preprocess cannot apply"):
         read(np.zeros((2, 3, 8, 8), np.float32), "imagenet")
+
+
+def test_one_set_may_be_images_and_the_other_arrays(tmp_path):
+    source = model("(float[N,3,8,8] x) => (float[N,3,8,8] y) { y = Relu(x) }")
+    for index in range(3):
+        save(tmp_path / f"{index}.png", picture())
+    arrays = random.random((5, 3, 8, 8), np.float32)
+    for data, held, counts in [(tmp_path, arrays, (3, 5)), (arrays, tmp_path, (5, 3))]:
+        result = convert(source, data=data, eval_data=held, preprocess="unit")
+        assert (result.calibration.samples, result.verification.samples) == counts
+    with pytest.raises(trtamp.InputError, match="--preprocess cannot apply"):
+        convert(source, data=arrays, eval_data=arrays, preprocess="unit")

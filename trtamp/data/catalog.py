@@ -28,6 +28,8 @@ class Catalog:
     """What may be each sample's class, by where that stands: "column", "folders" or "filenames"."""
     unordered: str | None = None
     """Why a plain list of labels cannot be matched with these samples, if it cannot."""
+    decoded: bool = False
+    """Whether they were images or text."""
 
 
 class Contents(NamedTuple):

@@ -11,3 +11,5 @@ from trtamp.files import PathLike
 class Decoding:
     preprocess: str | None = None
     tokenizer: PathLike | None = None
+    must_apply: bool = True
+    """False where the options may be meant for another set of data, and this one may be arrays."""

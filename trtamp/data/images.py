@@ -49,7 +49,8 @@ def read_images(listing: Listing, inputs: Sequence[Variable], limit: int | None,
                 arrays |= {name: np.broadcast_to(True, (len(pixels), *size)) for name in masks}
                 tables.append(lay_out(inputs, arrays, "--preprocess", one_feed=False))
     classes = {"folders": list(map(folder_of, names)), "filenames": list(map(stem_of, names))}
-    return Contents(tables, Catalog(len(names), names.__getitem__, places, names, classes, listing.unordered))
+    catalog = Catalog(len(names), names.__getitem__, places, names, classes, listing.unordered, decoded=True)
+    return Contents(tables, catalog)
 
 
 def _roles(inputs: Sequence[Variable]) -> tuple[Variable, list[str]]:

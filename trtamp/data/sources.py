@@ -112,7 +112,7 @@ def _refuse_decoding(decoding: Decoding, what: str) -> None:
         ("--preprocess", decoding.preprocess, "images"),
         ("--tokenizer", decoding.tokenizer, "text"),
     ):
-        if value is not None:
+        if value is not None and decoding.must_apply:
             raise InputError(f"{what} holds no {kind}, so {option} cannot apply. Arrays are used as they are: drop it.")
 
 

@@ -68,7 +68,7 @@ def read_texts(listing: Listing, inputs: Sequence[Variable], limit: int | None, 
         return f"{listing.names[bisect.bisect_right(starts, position) - 1]}, line {lines[position]}"
 
     classes = {"column": labels} if any(labels) else {"folders": folders}
-    catalog = Catalog(len(lines), name, places, (), classes, listing.unordered)
+    catalog = Catalog(len(lines), name, places, (), classes, listing.unordered, decoded=True)
     return Contents(list(encoder.tables(itertools.compress(texts(), drawn))), catalog)
 
 
@@ -77,7 +77,7 @@ def read_strings(texts: Sequence[Any], inputs: Sequence[Variable], limit: int | 
     place, settings = parse_tokenizer(tokenizer)
     places = evenly(len(texts), limit)
     tables = Encoder(place, settings.get("max-length"), inputs).tables(texts[index] for index in places)
-    return Contents(list(tables), Catalog(len(texts), places=places))
+    return Contents(list(tables), Catalog(len(texts), places=places, decoded=True))
 
 
 def _columns(path: Path, settings: dict[str, str]) -> _Columns:

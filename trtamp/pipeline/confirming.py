@@ -12,6 +12,7 @@ from trtamp.errors import BuildError, InputError, MachineError, ToleranceError, 
 from trtamp.graph.loading import ModelSource, load_model
 from trtamp.graph.model import Model
 from trtamp.numerics import Precision
+from trtamp.pipeline.evidence import read_sets
 from trtamp.pipeline.executing import check_shapes, engine_results, latency_ms, open_built
 from trtamp.pipeline.job import Job
 from trtamp.pipeline.options import CompileOptions
@@ -91,8 +92,7 @@ def fastest(origin: ModelSource, options: CompileOptions, compile_once: Callable
         kinds += ["int8", "fp8"] if capability >= LEAST_CAPABILITY["fp8"] else ["int8"]
     inputs = Inputs(load_model(origin, options.ort_libraries), options.decoding)
     # An iterable may come only once.
-    data = None if options.data is None else inputs.read(options.data, options.samples)
-    held = None if options.eval_data is None else inputs.read(options.eval_data, None if data else options.samples)
+    data, held = read_sets(options, inputs)
     results, errors = [], []
     for kind in kinds:
         own = replace(options, calibrator=None, percentile=None) if kind == "fp16" else options

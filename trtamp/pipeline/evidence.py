@@ -29,6 +29,17 @@ class Evidence:
         return merge_shapes([*(each.shapes for each in self.real), stored.shapes if stored else {}])
 
 
+def read_sets(options: CompileOptions, inputs: Inputs) -> tuple[Samples | None, Samples | None]:
+    """`--data` and `--eval-data`. `--preprocess` or `--tokenizer` must apply to one, and the other may be arrays."""
+    data = held = None
+    if options.data is not None:
+        data = inputs.tried(inputs.read(options.data, options.samples, options.eval_data is None))
+    if options.eval_data is not None:
+        limit, decoded = (None, data.catalog.decoded) if data else (options.samples, False)
+        held = inputs.tried(inputs.read(options.eval_data, limit, not decoded))
+    return data, held
+
+
 def gather_evidence(
     options: CompileOptions,
     inputs: Inputs,
@@ -37,9 +48,7 @@ def gather_evidence(
     profiles: list[Profile],
     quantized: bool,
 ) -> Evidence:
-    data = None if options.data is None else inputs.tried(inputs.read(options.data, options.samples))
-    limit = options.samples if data is None else None
-    held = None if options.eval_data is None else inputs.tried(inputs.read(options.eval_data, limit))
+    data, held = read_sets(options, inputs)
     real = tuple(filter(None, (data, held)))
     if not real:
         if tolerance.enforced and not tolerance.is_default:

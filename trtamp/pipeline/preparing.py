@@ -93,7 +93,7 @@ class Inputs:
     """Finds out, by running the source model, which inputs it takes."""
 
     def __init__(self, source: Model, decoding: Decoding | None = None) -> None:
-        self._source, self._decoding = source, decoding
+        self._source, self._decoding = source, decoding or Decoding()
 
     @cached_property
     def _session(self) -> Session:
@@ -109,10 +109,10 @@ class Inputs:
             return False
         return True
 
-    def read(self, data: Data, limit: int | None = None) -> Samples:
+    def read(self, data: Data, limit: int | None = None, must_decode: bool = True) -> Samples:
         if isinstance(data, Samples):
             return data
-        return read_samples(data, self._source.inputs, limit, self._decoding)
+        return read_samples(data, self._source.inputs, limit, replace(self._decoding, must_apply=must_decode))
 
     def labels(self, given: Any, samples: Samples, drawn: bool, tolerance: Tolerance) -> np.ndarray | None:
         """The user's, or else the data's own. `drawn` says that `samples` are only a part of the data."""
