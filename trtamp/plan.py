@@ -33,6 +33,8 @@ class ShapeRange(Record):
 
 
 Profile = dict[str, ShapeRange]
+ShapeValues = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+"""The least, usual and greatest values of an input that sets a shape."""
 
 
 def shape_text(shape: Shape) -> str:

@@ -148,6 +148,23 @@ def test_shape_inputs_and_outputs_whose_size_depends_on_the_data(compiled):
     assert outputs["y"].shape == (3, 4) and outputs["at"].tolist() == [[0, 1, 2], [1, 1, 1]]
 
 
+@pytest.mark.rtx
+def test_the_simulator_refuses_shape_values_that_the_engine_would(compiled):
+    source = model(
+        """(float[1,4] x, int64[2] size, int64[1] row) => (float[A,B] y, float[1,4] z)
+           { y = Expand(x, size)  z = Gather(table, row) }""",
+        table=normal(9, 4),
+    )
+    data = [{"x": normal(1, 4), "size": np.int64([rows, 4]), "row": np.int64([rows])} for rows in (2, 3, 4, 5)]
+    result = trtamp.compile(source, data=data)
+    assert "size sets a shape, and may hold from [2, 4] to [5, 4]" in result.summary()
+    with Engine(result.folder, simulate=True) as engine:
+        assert engine.infer(engine.example())["y"].shape == (2, 4)
+        assert engine.infer(data[3] | {"row": np.int64([8])})["y"].shape == (5, 4)
+        with pytest.raises(InputError, match=r"'size' holds \[6, 4\], not from .* --data that has such values"):
+            engine.infer(data[0] | {"size": np.int64([6, 4])})
+
+
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 

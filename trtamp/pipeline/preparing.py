@@ -29,7 +29,7 @@ from trtamp.passes.cleanup import clean_up
 from trtamp.passes.integers import rewrite_integer_operators
 from trtamp.passes.opset import convert_opset
 from trtamp.passes.quantizers import repair_quantizers, standardise_quantizers
-from trtamp.plan import Profile, ShapeRange
+from trtamp.plan import Profile, ShapeRange, ShapeValues
 from trtamp.ranges import SeenShapes
 from trtamp.simulation.widening import widen
 
@@ -186,8 +186,8 @@ def require_profiles(model: Model, profiles: Sequence[Profile]) -> None:
             )
 
 
-def shape_values(model: Model, sets: Iterable[Samples]) -> dict[str, list[list[int]]]:
-    """For each small integer input, which may set a shape: its least, usual and greatest values."""
+def shape_values(model: Model, sets: Iterable[Samples]) -> dict[str, ShapeValues]:
+    """For each small integer input, which may set a shape."""
     small = [
         each.name
         for each in model.inputs
@@ -198,4 +198,4 @@ def shape_values(model: Model, sets: Iterable[Samples]) -> dict[str, list[list[i
     ]
     rows = [{name: batch.feed[name].ravel() for name in small} for samples in sets if small for batch in samples]
     columns = {name: np.stack([row[name] for row in rows]) for name in small if rows}
-    return {name: [each.min(0).tolist(), each[0].tolist(), each.max(0).tolist()] for name, each in columns.items()}
+    return {name: (each.min(0).tolist(), each[0].tolist(), each.max(0).tolist()) for name, each in columns.items()}

@@ -41,6 +41,8 @@ def summary_rows(manifest: Manifest) -> list[Row]:
         spans = [f"{name}:{span}" for name, span in profile.items()]
         more = f" and {len(spans) - _MOST_OUTPUTS} more" if len(spans) > _MOST_OUTPUTS else ""
         rows += [("Shapes", " ".join(spans[:_MOST_OUTPUTS]) + more)] if spans else []
+    for name, (least, _, most) in manifest.engine.shape_values.items() if manifest.engine else ():
+        rows.append(("Shapes", f"{name} sets a shape, and may hold from {list(least)} to {list(most)}"))
     sizes = {"source weights": manifest.source.weight_bytes}
     sizes["ONNX"] = sum(file.bytes for name, file in manifest.files.items() if name.startswith("model.onnx"))
     sizes |= {"engine": manifest.engine.bytes} if manifest.engine else {}

@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pydantic import Field
+
 from trtamp.documents import Record
 from trtamp.errors import BuildError, InputError, MachineError, one_line
 from trtamp.files import Scratch, replacing, writing
@@ -20,7 +22,7 @@ from trtamp.graph.exporter import save_model
 from trtamp.graph.model import Model, Node
 from trtamp.graph.sparsity import has_sparse_layers
 from trtamp.numerics import FLOAT_NAMES, QUANTIZED_NAMES
-from trtamp.plan import Profile
+from trtamp.plan import Profile, ShapeValues
 from trtamp.progress import Advance
 from trtamp.runtime.layers import Layer, parse_layers
 from trtamp.runtime.process import Transcript, run_child
@@ -44,14 +46,16 @@ class EngineInfo(Record):
     sparse_weights: bool = False
     plugins: tuple[str, ...] = ()
     """File names of the plugin libraries that it was built with."""
+    shape_values: dict[str, ShapeValues] = Field(default_factory=dict)
+    """For each input whose values set a shape."""
 
 
 @dataclass(frozen=True)
 class BuildJob:
     target: Target
     profiles: Sequence[Profile] = ()
-    shape_values: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
-    """The least, usual and greatest values of each input that may be a shape tensor."""
+    shape_values: Mapping[str, ShapeValues] = field(default_factory=dict)
+    """For each input that may be a shape tensor."""
     plugins: Sequence[str] = ()
     sparse: bool = False
 
@@ -80,6 +84,7 @@ def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob
         hardware_compatible=job.target.settings.hardware_compatible and job.target.backend == "tensorrt",
         sparse_weights=job.sparse,
         plugins=tuple(map(os.path.basename, job.plugins)),
+        shape_values={name: job.shape_values[name] for name in seen.all("sets_a_shape")},
     )
 
 

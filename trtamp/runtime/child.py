@@ -76,6 +76,7 @@ def add_profiles(builder: Any, config: Any, network: Any, job: dict[str, Any]) -
                     emit(needs_values=tensor.name)
                     return False
                 profile.set_shape_input(tensor.name, *job["values"][tensor.name])
+                emit(sets_a_shape=tensor.name)
             if tensor.name in given:
                 profile.set_shape(tensor.name, *(given[tensor.name][end] for end in ("min", "opt", "max")))
         config.add_optimization_profile(profile)

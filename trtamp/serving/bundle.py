@@ -16,7 +16,7 @@ from pydantic import ConfigDict, Field
 from trtamp.documents import Document, Record
 from trtamp.errors import InputError, MachineError
 from trtamp.files import PathLike, digest_of, read_text, reading
-from trtamp.plan import Profile
+from trtamp.plan import Profile, ShapeValues
 from trtamp.runtime.targets import MODULES, OLDEST_COMPATIBLE_GPU, TITLES
 from trtamp.serving.contract import TensorSpec
 
@@ -47,6 +47,7 @@ class Built(_Part):
     version_compatible: bool = False
     hardware_compatible: bool = False
     plugins: tuple[FileName, ...] = ()
+    shape_values: dict[str, ShapeValues] = Field(default_factory=dict)
 
     def require_version(self, installed: str) -> None:
         built, found = (list(map(int, re.findall(r"\d+", each)[:3])) for each in (self.version, installed))

@@ -101,7 +101,8 @@ class Contract:
             each = "; ".join(dict.fromkeys(map(str, faults[:4])))
             raise InputError(
                 f"{'The inputs are outside the profile' if len(faults) == 1 else 'No profile holds the inputs'}: "
-                f"{each}. Split or pad them, or build the engine again with a wider --shape."
+                f"{each}. Split or pad them, or build the engine again with a wider --shape"
+                f"{', or with --data that has such values' if values else ''}."
             )
 
         def distance(index: int) -> float:

@@ -59,7 +59,8 @@ def open_simulator(bundle: Bundle, contexts: int | None, ort_libraries: Iterable
             "--ort-library (ort_libraries in Python), or run the engine on a GPU."
         )
     if bundle.contents:
-        contract = Contract(*bundle.contents.specs(), bundle.contents.profiles)
+        profiles, values = bundle.contents.profiles, bundle.built.shape_values if bundle.built else {}
+        contract = Contract(*bundle.contents.specs(), profiles, [values] * max(1, len(profiles)))
     else:
         inputs, outputs = (
             {each.name: tensor_spec(each.name, each.dtype, each.shape) for each in side}
