@@ -5,27 +5,24 @@ from __future__ import annotations
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from functools import cache
 
+import numpy as np
+
+from trtamp.comparison.measures import EXACT_DB
 from trtamp.comparison.verifier import Verification, Verifier
+from trtamp.debugging.diagnosis import Cure, Suspect
 from trtamp.debugging.pairing import Pairing
 from trtamp.debugging.splicing import splice
-from trtamp.documents import Record
+from trtamp.debugging.statistics import MASKED, TensorRow
 from trtamp.graph.model import Model
 from trtamp.graph.operators import Trait, has
 from trtamp.graph.signature import signature_of
 from trtamp.lowering.lower import lower
+from trtamp.numerics import FP16_MAX, QUANTIZED_NAMES
 from trtamp.plan import Decision, Plan
+from trtamp.planning.facts import HEADROOM
 from trtamp.search.subsets import pruned
 
 _WORTH_PRUNING = 8
-
-
-class Cure(Record):
-    keep: dict[str, str]
-    """The type for each of the source's nodes, as `compile` takes it."""
-    flags: tuple[str, ...]
-    """The same as command-line arguments."""
-    verification: Verification
-    """Of the candidate with those nodes taken from the source."""
 
 
 class Curer:
@@ -88,3 +85,31 @@ class Curer:
         halves = {name: Decision(type="fp16") for name, kind in self._types(chosen).items() if kind == "fp16"}
         donor = lower(pairing.reference, Plan(model="", precision="fp16", opset=pairing.reference.opset, nodes=halves))
         return splice(pairing.candidate, donor, pairing.originals, [pairing.twins[name] for name in chosen])
+
+
+def cure_order(
+    pairing: Pairing,
+    rows: Mapping[str, TensorRow],
+    harm: Mapping[str, float],
+    suspects: Iterable[Suspect],
+    verdict: Verification,
+) -> tuple[list[str], list[int]]:
+    """The layers in the order in which to widen them, and how many are worth trying first."""
+    broken = [name for name in harm if rows[name].own_db == -EXACT_DB]
+    if not broken:  # errors add up, so fewer of the worst layers than this cannot be enough
+        left = np.cumsum(list(harm.values())[::-1])[::-1]
+        # A layer that magnifies its input's rounding is cured only together with the layer that makes that input.
+        makers = {each.tensor: pairing.before(each.tensor) for each in suspects if each.cause == "magnified rounding"}
+        order = dict.fromkeys(each for name in harm for each in (name, *makers.get(name, ())))
+        return list(order), [1 if verdict.is_broken else max(1, int((left > 2 * left[0] / verdict.excess).sum()))]
+    # What comes near FP16's limit on the traced samples may pass it on others.
+    high = {name for name, row in rows.items() if FP16_MAX / HEADROOM < row.fp32.peak < -MASKED}
+    near = [name for name in rows if rows[name].type == "fp16" and not high.isdisjoint([name, *pairing.before(name)])]
+    return list(dict.fromkeys([*broken, *near, *harm])), [1, len(broken), len({*broken, *near})]
+
+
+def fit_for_fp16(pairing: Pairing, rows: Mapping[str, TensorRow]) -> set[str]:
+    """Quantized layers that FP16 holds with room to spare."""
+    roomy = {name for name, row in rows.items() if 2**-8 < row.fp32.peak < FP16_MAX / HEADROOM}
+    quantized = (name for name in roomy if rows[name].type in QUANTIZED_NAMES.values())
+    return {name for name in quantized if roomy.issuperset(pairing.before(name))}

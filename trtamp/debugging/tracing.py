@@ -65,17 +65,19 @@ class Tracer:
         twins = {name: twin for name, twin in pairing.twins.items() if name in ours and twin in theirs}
         self.pairing = Pairing(pairing.reference, pairing.candidate, twins)
 
+    @property
+    def _largest(self) -> Feed:
+        return max(self.feeds, key=lambda feed: sum(each.size for each in feed.values()))
+
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        largest = max(self.feeds, key=lambda feed: sum(each.size for each in feed.values()))
-        return _shapes(self.exact, list(self.pairing.twins), largest)
+        return _shapes(self.exact, list(self.pairing.twins), self._largest)
 
     def drop_strangers(self) -> None:
         """Unpair tensors that share only a name: those with another shape, or a difference that a later node undoes."""
-        twins, feed = self.pairing.twins, self.feeds[0]
-        ours = _shapes(self.exact, list(twins), feed)
+        twins, ours = self.pairing.twins, self._shapes
         try:
-            theirs = _shapes(self.rounded, list(twins.values()), self._for_candidate(feed))
+            theirs = _shapes(self.rounded, list(twins.values()), self._for_candidate(self._largest))
         except RunError:  # its own run shows where
             theirs = {twin: ours[name] for name, twin in twins.items()}
         self.pairing = self.pairing.without(name for name, twin in twins.items() if ours[name] != theirs[twin])

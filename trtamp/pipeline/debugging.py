@@ -11,19 +11,10 @@ from trtamp.comparison.verifier import Verification, Verifier
 from trtamp.data.decoding import Decoding
 from trtamp.data.samples import Data, Samples
 from trtamp.debugging.bisecting import first_departure
-from trtamp.debugging.curing import Curer
-from trtamp.debugging.diagnosis import (
-    MOST_MEASURED,
-    Diagnosis,
-    EngineFault,
-    cure_order,
-    describe,
-    fit_for_fp16,
-    measure_effects,
-    rank,
-    tabulate,
-)
+from trtamp.debugging.curing import Curer, cure_order, fit_for_fp16
+from trtamp.debugging.diagnosis import Diagnosis, EngineFault, tabulate
 from trtamp.debugging.pairing import Pairing, pair_tensors
+from trtamp.debugging.ranking import MOST_MEASURED, describe, measure_effects, rank
 from trtamp.debugging.rebalancing import rebalanced
 from trtamp.debugging.reproducing import check_reproduction_folder, write_reproduction
 from trtamp.debugging.tracing import Tracer
