@@ -65,7 +65,7 @@ class Decision(Record):
     """For a quantized node: a Max that changes no value follows it, so that TensorRT moves no split into it."""
     fp32_inputs: tuple[Slot, ...] = ()
     mask_inputs: tuple[Slot, ...] = ()
-    """In FP16: inputs whose huge negative values are raised to `numerics.MASK_FLOOR`."""
+    """Inputs whose huge values are made to fit: raised to `numerics.MASK_FLOOR` in FP16, and clipped in BF16."""
     input_shifts: dict[Slot, Shift] = Field(default_factory=dict)
     """In FP16: input i is read divided by 2**input_shifts[i]."""
     output_shift: Shift = 0

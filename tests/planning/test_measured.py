@@ -129,6 +129,25 @@ def test_attention_with_a_huge_mask_stays_in_fp16_and_finite(mask, fill):
     assert worst_db(result) > 35
 
 
+@pytest.mark.parametrize("level", [None, "O2"])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "off = Sub(one, keep)  bias = Mul(off, fill)  [mask] u = Add(s, bias)",
+        "off = Equal(keep, zero)  [mask] u = Where(off, fill, s)",
+        "off = Equal(keep, zero)  [wide] bias = Where(off, fill, zero)  [mask] u = Add(s, bias)",
+    ],
+    ids=["multiplied", "selected", "made in fp32"],
+)
+def test_fp32s_least_value_stays_finite_in_bf16(mask, level):
+    data = {"x": normal(32, 16, 32), "keep": np.float32(np.arange(16) < (np.arange(32) % 17)[:, None, None])}
+    options = {"level": level} if level else {}
+    source, keep = attention(mask, float(np.finfo(np.float32).min)), ["wide"] * ("[wide]" in mask)
+    result = by_rules(source, data, "bf16", eval_data=data, keep=keep, **options)
+    assert (level or types(result)["mask"] == "bf16") and worst_db(result) > 25
+    assert trtamp.debug(source, result, data, tolerance="none").suspects[0].cause != "overflow"
+
+
 @pytest.mark.parametrize("fill", [-1e30, -np.inf])
 def test_an_additive_mask_that_is_an_input(fill):
     data = {

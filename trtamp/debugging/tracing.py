@@ -20,7 +20,7 @@ from trtamp.graph.cutting import excerpt
 from trtamp.graph.model import Builder, Model
 from trtamp.graph.operators import Trait, has
 from trtamp.graph.session import RunError, Session
-from trtamp.numerics import FP16, FP32, MASK_FLOOR, amp_cast
+from trtamp.numerics import FP32, MASK_FLOOR, NARROW, amp_cast
 from trtamp.parallel import in_parallel
 from trtamp.progress import Advance
 from trtamp.simulation.widening import widen
@@ -179,7 +179,7 @@ class Tracer:
         """Rounded to the types in which the candidate holds them."""
         tensors, given = self.pairing.candidate_tensors, {}
         for name, array in arrays.items():
-            if name in tensors and tensors[name].dtype == FP16 and array.min(initial=0) <= MASKED:
+            if name in tensors and tensors[name].dtype in NARROW and array.min(initial=0) <= MASKED:
                 array = np.where(array <= MASKED, np.float32(MASK_FLOOR), array)
             if name in tensors and array.dtype != tensors[name].dtype:
                 with np.errstate(over="ignore", invalid="ignore"):

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 from trtamp import numerics
 from trtamp.graph.model import Builder, Variable
 from trtamp.graph.plugin_ops import DOMAIN
-from trtamp.numerics import DTYPES, FLOAT_NAMES, FP32, MASK_FLOOR, FloatType, Format
+from trtamp.numerics import BF16_MAX, DTYPES, FLOAT_NAMES, FP32, MASK_FLOOR, FloatType, Format
 from trtamp.plan import Quantizer
 
 _LARGEST_FP16_SHIFT = 14
@@ -98,6 +98,9 @@ class Variants:
         if form.refined and form.refined.factors is not None:
             factors = builder.constant(f"{self._name}/factors", numerics.amp_cast(form.refined.factors, form.dtype))
             return builder.add("Mul", [self.get(Form(form.type)), factors], result)
+        if form.floored and form.type == "bf16":
+            ends = [builder.constant(f"{self._name}/limit", np.float32(each)) for each in (-BF16_MAX, BF16_MAX)]
+            return builder.cast(builder.add("Clip", [self.get(WIDE), *ends], self._variable("clipped", FP32)), result)
         if form.floored:
             floor = builder.constant(f"{self._name}/floor", np.float32(MASK_FLOOR))
             return builder.cast(builder.add("Max", [self.get(WIDE), floor], self._variable("floored", FP32)), result)
@@ -137,7 +140,9 @@ class Variants:
             return builder.add("DequantizeLinear", inputs, self._variable(form.label, form.dtype), **attrs)
         if form.shift:
             values = np.ldexp(numerics.amp_cast(values, FP32), -form.shift)
-        if form.floored:
+        if form.floored and form.type == "bf16":
+            values = np.where(np.isinf(values), values, values.clip(-BF16_MAX, BF16_MAX))
+        elif form.floored:
             values = np.maximum(numerics.amp_cast(values, FP32), np.float32(MASK_FLOOR))
         return builder.constant(f"{self._name}/{form.label}", numerics.amp_cast(np.asarray(values), form.dtype))
 

@@ -11,6 +11,7 @@ from trtamp.graph.signature import signature_of
 from trtamp.lowering.extras import add_extras
 from trtamp.lowering.forms import Form, Refined, Variants, form_of
 from trtamp.lowering.multicasts import join_casts
+from trtamp.lowering.uint8 import confine_uint8
 from trtamp.numerics import FLOAT_NAMES, QUANTIZED, amp_cast
 from trtamp.plan import Decision, Plan
 
@@ -70,6 +71,7 @@ def lower(source: Model, plan: Plan) -> Model:
         address_plugin_nodes(model)
     else:
         expand_plugin_nodes(model)
+    confine_uint8(model)
     return model
 
 
@@ -78,6 +80,8 @@ def _read_form(decision: Decision, slot: int, refined: Refined | None) -> Form:
         return Form("fp32")
     if decision.type == "fp16":
         return Form("fp16", decision.input_shifts.get(slot, 0), slot in decision.mask_inputs)
+    if decision.type == "bf16":
+        return Form("bf16", floored=slot in decision.mask_inputs)
     quantizers = decision.quantizers if decision.is_quantized else ()
     quantizer = next((each.replace(input=0) for each in quantizers if each.input == slot), None)
     through = QUANTIZED[decision.type] if quantizer else None

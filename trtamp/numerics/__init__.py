@@ -2,6 +2,7 @@
 
 from trtamp.numerics.formats import (
     BF16,
+    BF16_MAX,
     DTYPES,
     EIGHT_BIT,
     FLOAT_NAMES,
@@ -36,6 +37,7 @@ from trtamp.numerics.operators import ROUNDINGS, multicast, multicast_type, requ
 
 __all__ = [
     "BF16",
+    "BF16_MAX",
     "DTYPES",
     "EIGHT_BIT",
     "FLOAT_NAMES",

@@ -20,6 +20,7 @@ EIGHT_BIT = frozenset({"int8", "fp8"})
 
 FP16_MAX = 65504.0
 FP16_MIN_NORMAL = 2.0**-14
+BF16_MAX = float(ml_dtypes.finfo(BF16).max)
 INT8_MAX = 127
 
 

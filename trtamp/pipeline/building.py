@@ -17,6 +17,7 @@ from trtamp.graph.exporter import save_model
 from trtamp.graph.loading import ModelSource, load_model
 from trtamp.graph.model import Model
 from trtamp.graph.plugin_ops import address_plugin_nodes, expand_plugin_nodes, plugin_nodes
+from trtamp.lowering.uint8 import confine_uint8
 from trtamp.pipeline.plugging import Plugins
 from trtamp.pipeline.preparing import Inputs, input_files, require_profiles, shape_values, source_name
 from trtamp.plan import Profile
@@ -61,6 +62,7 @@ def build(
             typed = load_model(model)
         own = Plugins(plugins, include, target, backend, stages)
         (address_plugin_nodes if own.kept else expand_plugin_nodes)(typed)
+        confine_uint8(typed)
         inputs = Inputs(typed, Decoding(preprocess, tokenizer))
         seen = None if data is None else inputs.tried(inputs.read(data, samples))
         profiles = inputs.profiles(parse_profiles(shapes, typed.inputs), seen.shapes if seen else {}, seen)

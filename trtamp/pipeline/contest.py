@@ -24,6 +24,7 @@ from trtamp.graph.exporter import save_model
 from trtamp.graph.loading import ModelSource, load_model
 from trtamp.graph.model import Model
 from trtamp.graph.plugin_ops import expand_plugin_nodes
+from trtamp.lowering.uint8 import confine_uint8
 from trtamp.pipeline.building import plugin_paths
 from trtamp.pipeline.executing import open_built
 from trtamp.pipeline.preparing import Inputs, shape_values
@@ -107,6 +108,7 @@ class Contest:
         """For the shapes of the data."""
         inputs, model = Inputs(self.source), typed.copy()
         expand_plugin_nodes(model)
+        confine_uint8(model)
         profiles = inputs.profiles([], self.samples.shapes, self.samples)
         job = BuildJob(choose_target(None, ()), profiles, shape_values(self.source, [self.samples]), self.plugins)
         save_model(model, scratch.path / MODEL)

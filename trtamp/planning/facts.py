@@ -81,11 +81,15 @@ class Facts:
     def peak(self, tensor: gs.Tensor) -> float | None:
         return self.ranges[tensor.name].peak if tensor.name in self.ranges else None
 
-    def overflows(self, tensor: gs.Tensor) -> bool:
+    def finite_peak(self, tensor: gs.Tensor) -> float:
+        """0 if unknown. A constant's infinities do not count, since every float type has its own."""
         peak = self.peak(tensor) or 0
-        if math.isinf(peak) and isinstance(tensor, gs.Constant):  # FP16 has infinities of its own
-            peak = max(map(abs, tensor.values[abs(tensor.values) < math.inf].tolist()), default=0)
-        return peak > self.limit_for(tensor)
+        if math.isinf(peak) and isinstance(tensor, gs.Constant):
+            return max(map(abs, tensor.values[abs(tensor.values) < math.inf].tolist()), default=0)
+        return peak
+
+    def overflows(self, tensor: gs.Tensor) -> bool:
+        return self.finite_peak(tensor) > self.limit_for(tensor)
 
     def underflows(self, tensor: gs.Tensor) -> bool:
         return 0 < (self.peak(tensor) or 0) < SMALLEST_PEAK

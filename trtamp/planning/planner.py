@@ -15,6 +15,7 @@ from trtamp.planning.listed import ListPolicy
 from trtamp.planning.measured import MeasuredPolicy
 from trtamp.planning.policy import Policy
 from trtamp.planning.quantizing import Quantization
+from trtamp.planning.saturating import saturate_extremes
 
 Widened = Mapping[str, Decision]
 """By node name: the type that a search or TensorRT has asked for, and why. FP16 means only "not quantized"."""
@@ -42,6 +43,7 @@ class Planner:
         wider = widened or {}
         forced = {node: found for node in self.facts.signatures if (found := self._forced(node, wider))}
         decisions = self._rules.decide(forced) if self._rules else forced
+        saturate_extremes(decisions, self.facts)
         self.quantization.apply(decisions, lambda node: self.pinned.get(node) or wider.get(node.name), self._barred)
         return self._blank.replace(nodes={node.name: each.replace(op=node.kind) for node, each in decisions.items()})
 
