@@ -52,6 +52,22 @@ def mlp():
     )
 
 
+def standardised():
+    """Weight standardisation, as PyTorch exports it for NFNet and BiT."""
+    return model(
+        """(float[N,32] x) => (float[N,32] y) {
+            rows = Reshape(w, three_axes)  s, m, v = BatchNormalization<training_mode=1>(rows, ones, zeros, mean, variance)
+            standard = Reshape(s, two_axes)  y = MatMul(x, standard) }""",
+        w=normal(32, 32, scale=3) + 1,
+        ones=np.ones(32, np.float32),
+        zeros=np.zeros(32, np.float32),
+        mean=normal(32),
+        variance=np.full(32, 2, np.float32),
+        three_axes=np.int64([1, 32, 32]),
+        two_axes=np.int64([32, 32]),
+    )
+
+
 def convnet():
     return model(
         """(float[N,16,8,8] x) => (float[N,16,8,8] y) {
@@ -80,7 +96,8 @@ def run(source, feed):
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return ort.InferenceSession(source.SerializeToString(), options).run(None, feed)
+    stored = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
+    return ort.InferenceSession(stored, options).run(None, feed)
 
 
 def sqnr(expected, actual):

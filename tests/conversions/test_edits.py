@@ -5,7 +5,21 @@ import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import convnet, interface, mlp, model, noise, norm_parameters, normal, ops, reseed, run, weight, weights
+from kit import (
+    convnet,
+    interface,
+    mlp,
+    model,
+    noise,
+    norm_parameters,
+    normal,
+    ops,
+    reseed,
+    run,
+    standardised,
+    weight,
+    weights,
+)
 
 import trtamp
 from trtamp import InputError, conversions
@@ -321,3 +335,21 @@ def test_converted_models_build():
     """G10, G11"""
     result = trtamp.convert(convnet(), channels_last=True, batch=8, prune="2:4")
     assert trtamp.compile(result.model, backend="rtx", gpu="sm89").engine
+
+
+def test_test_mode_leaves_the_standardisation_of_a_weight():
+    source = standardised()
+    feed = noise(source)
+    np.testing.assert_array_equal(run(converted(source, test_mode=True), feed)[0], run(source, feed)[0])
+
+
+def test_running_a_training_graph_never_changes_its_stored_statistics():
+    stored = norm_parameters(2048)  # large enough to be lent to ONNX Runtime, and not copied
+    source = model(
+        f"(float[N,2048] x) => (float[N,2048] y) {{ y, m, v = BatchNormalization<training_mode=1>(x, {STATISTICS}) }}",
+        **stored,
+    )
+    compiled = trtamp.compile(source, precision="fp32", data=noise(source), engine=False).model
+    for found in (weights(compiled), weights(converted(source, test_mode=True, batch=2))):
+        for name in ("mean", "variance"):
+            np.testing.assert_array_equal(found[name], stored[name])

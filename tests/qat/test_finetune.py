@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import onnx
 import pytest
-from kit import convnet, mlp, model, noise, normal, run, sqnr, types, weight, weights
+from kit import convnet, mlp, model, noise, normal, run, sqnr, standardised, types, weight, weights
 
 import trtamp
 from trtamp import InputError, MachineError, ToleranceError
@@ -240,3 +240,8 @@ def test_without_pytorch_the_rest_works_and_finetune_says_how_to_get_it(tmp_path
         sys.exit(main("finetune model.onnx --data data.npz -o out".split()))"""
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 3 and done.stderr.endswith("Run: pip install 'trtamp[qat]'\n")
+
+
+def test_a_standardised_weight_is_not_taken_for_training_mode(torch):
+    source = standardised()
+    assert kept(source, finetune(source, noise(source))) > 30

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from trtamp.errors import InputError, suggestion
 from trtamp.graph.model import Model, Node
 from trtamp.graph.operators import Trait, has, is_heavy
-from trtamp.graph.rewiring import bypass, drop_detached, hand_result_to_producer, is_private, is_training
+from trtamp.graph.rewiring import bypass, drop_detached, hand_result_to_producer, is_left_in_training, is_private
 
 _RESIZING = {"Pad", "Resize", "Upsample", "ReduceMax", "ReduceMin", "TopK", "GridSample", "RoiAlign", "CenterCropPad"}
 
@@ -31,7 +31,7 @@ def remove_operators(model: Model, operators: Collection[str]) -> int:
 
 def switch_to_test_mode(model: Model) -> int:
     """BatchNormalization uses its stored statistics, and Dropout goes. Outputs that were running statistics go too."""
-    norms = [node for node in model.nodes() if node.kind == "BatchNormalization" and is_training(node)]
+    norms = [node for node in model.nodes() if node.kind == "BatchNormalization" and is_left_in_training(node)]
     inner = {each.name for graph in model.graphs()[1:] for each in graph.outputs}
     for norm in norms:
         statistics = [each for each in norm.outputs[1:] if each.name]
@@ -46,7 +46,7 @@ def switch_to_test_mode(model: Model) -> int:
     exported = model.exported()
     dropouts = [node for node in model.nodes() if node.kind == "Dropout"]
     masked = [node for node in dropouts if _has_other_results(node, exported)]
-    switched = [node for node in masked if is_training(node)]
+    switched = [node for node in masked if is_left_in_training(node)]
     switches = {each.name for node in dropouts for each in node.inputs[1:]}
     for node in switched:  # its mask is then all true
         node.inputs = node.inputs[:1]

@@ -31,6 +31,16 @@ def is_training(node: Node) -> bool:
     return switch is not None and not (isinstance(switch, gs.Constant) and not switch.values.any())
 
 
+def is_left_in_training(node: Node) -> bool:
+    """Not so a BatchNormalization of a weight by its own statistics, which is how PyTorch standardises weights."""
+    if not is_training(node):
+        return False
+    tensor = node.inputs[0]
+    while (maker := producer(tensor)) and maker.kind in ("Reshape", "Flatten", "Identity", "Unsqueeze", "Cast"):
+        tensor = maker.inputs[0]
+    return node.kind == "Dropout" or not isinstance(tensor, gs.Constant)
+
+
 def output_channels(layer: Node) -> int:
     groups = layer.attrs.get("group", 1) if layer.op == "ConvTranspose" else 1
     return layer.inputs[1].shape[output_axis(layer)] * groups

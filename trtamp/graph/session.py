@@ -13,8 +13,9 @@ import onnxruntime as ort
 
 from trtamp.errors import InputError, MachineError, listed, one_line
 from trtamp.graph.exporter import skeleton
-from trtamp.graph.model import Model
+from trtamp.graph.model import Builder, Model, Node
 from trtamp.graph.operators import Trait, has
+from trtamp.graph.rewiring import is_training
 from trtamp.graph.weights import raw_bytes
 from trtamp.numerics import NARROW
 from trtamp.parallel import core_count
@@ -49,7 +50,7 @@ class Session:
 
     def __init__(self, model: Model, batches: int = 1, *, optimize: bool = True, gpu: bool = False) -> None:
         """`batches` is how many calls there will be. Unoptimized, it makes no second copy of any weight."""
-        proto, weights = skeleton(model)
+        proto, weights = skeleton(_with_private_statistics(model))
         proto.ir_version = min(proto.ir_version, _NEWEST_SAFE_IR)
         for entry in proto.opset_import:
             # ONNX runs ahead of its runtime. An operator that is new since then still fails by name.
@@ -79,6 +80,25 @@ class Session:
     def run(self, feed: Mapping[str, np.ndarray], outputs: Sequence[str] | None = None) -> list[Any]:
         with _running(feed):
             return self.native.run(outputs, feed)
+
+
+def _with_private_statistics(source: Model) -> Model:
+    """In training mode, ONNX Runtime updates a BatchNormalization's mean and variance in the weights' own memory."""
+
+    def updates(node: Node) -> bool:
+        return node.kind == "BatchNormalization" and is_training(node)
+
+    if not any(map(updates, source.nodes())):
+        return source
+    builder = Builder(model := source.copy())
+    for graph in model.graphs():
+        nodes = []
+        for node in graph.nodes:
+            for slot in (3, 4) if updates(node) else ():  # an Identity, or a product with 1, would make no copy
+                node.inputs[slot] = builder.add("Neg", [builder.add("Neg", [node.inputs[slot]], "negated")], "private")
+            nodes += [*builder.take(), node]
+        graph.nodes = nodes
+    return model
 
 
 @cache

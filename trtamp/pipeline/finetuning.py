@@ -16,7 +16,7 @@ from trtamp.data.labels import read_labels
 from trtamp.errors import InputError, ToleranceError, TrtampError, listed
 from trtamp.files import PathLike, writing
 from trtamp.graph.loading import ModelSource, load_model
-from trtamp.graph.rewiring import is_training
+from trtamp.graph.rewiring import is_left_in_training
 from trtamp.lowering.lower import lower
 from trtamp.pipeline.amending import amended
 from trtamp.pipeline.building import deliver
@@ -151,7 +151,7 @@ class _Finetuning:
         options = self.options
         with self.progress.stage("load"):
             self.source = source = load_model(self.origin, options.ort_libraries)
-            if training := [node.name for node in source.nodes() if is_training(node)]:
+            if training := [node.name for node in source.nodes() if is_left_in_training(node)]:
                 raise InputError(
                     f"The model was exported in training mode, as {listed(training, 2)} shows. Run `trtamp convert "
                     "--test-mode` on it first."

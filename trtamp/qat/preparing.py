@@ -14,7 +14,7 @@ from trtamp.files import Scratch
 from trtamp.graph.layers import as_layer
 from trtamp.graph.loading import ModelSource, load_model
 from trtamp.graph.model import Model, Node, producer
-from trtamp.graph.rewiring import is_training
+from trtamp.graph.rewiring import is_left_in_training, is_training
 from trtamp.pipeline import preparing
 from trtamp.pipeline.compiling import compile
 from trtamp.pipeline.converting import convert
@@ -32,7 +32,7 @@ def prepare(model: ModelSource, config: Config | None = None, **options: Any) ->
     if option := next((name for name in options if name in _SET_BY_THE_CONFIG), None):
         raise InputError(f"In training, {option} is set by Config({_SET_BY_THE_CONFIG[option]}=...). Give it there.")
     dropouts, passes = _dropouts(source), []
-    passes += [conversions.to_test_mode()] * any(map(is_training, source.nodes()))
+    passes += [conversions.to_test_mode()] * any(map(is_left_in_training, source.nodes()))
     if any(node.kind == "BatchNormalization" for node in source.nodes()):
         passes += [conversions.fold_bn()] * (config.bn_folding and not config.post_training)
         passes += [conversions.self_fold_bn()] * config.bn_self_folding
@@ -41,7 +41,9 @@ def prepare(model: ModelSource, config: Config | None = None, **options: Any) ->
         scratch = Scratch()
         model = convert(model, passes=passes).save(scratch.path / "model.onnx")
         source = load_model(model)
-    if not config.bn_folding and any(node.kind == "BatchNormalization" for node in source.nodes()):
+    if not config.bn_folding and any(
+        node.kind == "BatchNormalization" and not is_training(node) for node in source.nodes()
+    ):
         pins = options.get("keep_op", ())
         pins = (
             [pins] if isinstance(pins, str) else [f"{op}={pins[op]}" for op in pins] if isinstance(pins, dict) else pins
@@ -90,7 +92,7 @@ def _surely_trainable(source: Model) -> bool:
 
 def _dropouts(source: Model) -> dict[Place, tuple[str, float]]:
     found = {}
-    for node in (each for each in source.graph.nodes if each.kind == "Dropout" and is_training(each)):
+    for node in (each for each in source.graph.nodes if each.kind == "Dropout" and is_left_in_training(each)):
         ratio = node.constant(1)
         for reader in node.outputs[0].outputs:
             for slot in (slot for slot, each in enumerate(reader.inputs) if each is node.outputs[0]):
