@@ -30,6 +30,9 @@ from trtamp.runtime.targets import MODULES, TITLES, Target, gpu_names
 
 _NO_DRIVER = re.compile(r"CUDA driver version is insufficient|cudaError 35|Unable to determine GPU")
 _NOT_IN_RTX = {"NonMaxSuppression", "NonZero", "RoiAlign"}
+_NO_SUCH_OPERATOR = re.compile(r"^false$|Plugin not found|not found in plugin registry|failed to load \w+ plugin")
+_NO_SUCH_TYPE = {"int16", "uint16", "uint32", "uint64", "complex64", "complex128"}
+_ASSERTION = re.compile(r'^(?:Assertion failed: )?.*&& "(.*?)\.?"$')
 
 
 class EngineInfo(Record):
@@ -149,12 +152,20 @@ def _explained(model: Model, seen: Transcript, job: BuildJob, advance: Advance) 
     node = next((nodes[name] for name in named if name in nodes), None) or _first_failing(model, job, advance)
     if node is None:
         return BuildError(f"{title} {what} the model: {one_line(cause)}. Check the shapes, or try the other --backend.")
+    cause = _ASSERTION.sub(r"\1", cause.strip())
     if node.is_custom:
         advice = (
             "Give its plugin with --plugin-library and --backend tensorrt, or cut the graph before it with --outputs."
         )
+    elif foreign := _NO_SUCH_TYPE.intersection(str(each.dtype) for each in (*node.inputs, *node.outputs)):
+        cause, advice = f"it has no {min(foreign)}", "Export the model with int32, int64 or a float type in its place."
     elif node.op in _NOT_IN_RTX and job.target.backend == "rtx":
-        advice = f"It has no {node.op}: use --backend tensorrt, or cut the graph before it with --outputs."
+        cause, advice = f"it has no {node.op}", "Use --backend tensorrt, or cut the graph before it with --outputs."
+    elif _NO_SUCH_OPERATOR.search(cause):
+        cause, advice = (
+            f"it has no {node.op}",
+            "Export the model without it, or cut the graph before it with --outputs.",
+        )
     elif _refusing_gpus(seen):
         advice = "Give it another type with --keep, or choose another --gpu."
     else:

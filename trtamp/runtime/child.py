@@ -112,7 +112,7 @@ def build(job: dict[str, Any]) -> None:
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(job["model"]):
         for error in map(parser.get_error, range(parser.num_errors)):
-            emit(refused=error.node_name(), why=str(error))
+            emit(refused=error.node_name(), why=error.desc())
         return
     emit(parsing=None)
     config = builder.create_builder_config()
