@@ -101,6 +101,12 @@ def test_a_sound_model_needs_no_cure_and_its_factors_are_not_errors(compiled):
     assert min(row.own_db for row in found.layers) > 25
 
 
+def test_a_tolerance_finer_than_fp16_is_cured_in_fp32(compiled):
+    source, data, result = compiled
+    cure = trtamp.debug(source, result, data, tolerance="sqnr=90").cure
+    assert cure.verification.passed and {cure.keep[layer] for layer in LAYERS} == {"fp32"}
+
+
 def test_later_layers_inherit_the_error_and_add_little(compiled):
     source, data, result = compiled
     candidate = result.model

@@ -65,6 +65,18 @@ def test_an_input_that_sets_a_shape_takes_its_range_from_the_data():
             r"cannot parse node 'bad' \(NonZero\).*--backend tensorrt",
         ),
         (
+            "(float[2,2] x) => (float y) { [bad] y = Det(x) }",
+            r"\(Det\): it has no Det\. Export the model without it",
+        ),
+        (
+            "(int16[4] x) => (float[4] y) { [bad] y = Cast<to=1>(x) }",
+            r"\(Cast\): it has no int16\. Export the model with int32",
+        ),
+        (
+            "(float[1,1,6,6] x) => (float[1,1,4,4] y) { [bad] y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x) }",
+            r"\(MaxPool\): This version of TensorRT does not support dilations other than 1\. Check",
+        ),
+        (
             "(float[2,4] x) => (float[2,4] y) { [bad] y = acme.Twist(x) }",
             r"node 'bad' \(acme\.Twist\).*--plugin-library",
         ),
@@ -74,7 +86,7 @@ def test_an_input_that_sets_a_shape_takes_its_range_from_the_data():
             r"cannot build node 'bad' \(NonMaxSuppression\).*--outputs",
         ),
     ],
-    ids=["parser", "plugin", "builder"],
+    ids=["parser", "operator", "type", "attribute", "plugin", "builder"],
 )
 def test_a_failure_names_the_node(tmp_path, text, message):
     with pytest.raises(trtamp.BuildError, match=message) as caught:
@@ -82,6 +94,15 @@ def test_a_failure_names_the_node(tmp_path, text, message):
     assert caught.value.node == "bad" and caught.value.exit_status == 4
     assert [each.name for each in tmp_path.iterdir()] == ["out.failed"]
     assert (tmp_path / "out.failed/model.onnx").exists()
+
+
+def test_optional_outputs_that_nothing_reads_do_not_stop_a_build():
+    source = model(
+        """(float[N,2,4,4] x) => (float[N,2,3,3] y) {
+            p, where = MaxPool<kernel_shape=[2,2]>(x)  y, mean, spread = LayerNormalization(p, gain) }""",
+        gain=normal(3),
+    )
+    assert built(source).engine
 
 
 def test_an_abort_of_the_builder_is_an_error_and_not_a_crash(tmp_path):

@@ -26,6 +26,7 @@ from trtamp.graph.loading import ModelSource
 from trtamp.graph.model import Model
 from trtamp.passes.batch_norm import fold_batch_norms
 from trtamp.passes.constants import fold_constants
+from trtamp.passes.einsum import einsums_to_matmuls
 from trtamp.passes.integers import rewrite_integer_operators
 from trtamp.passes.opset import convert_opset
 from trtamp.passes.quantizers import standardise_quantizers
@@ -105,8 +106,11 @@ def debug(
     found = None
     if cure and verdict.failures and ranked:
         order, counts = cure_order(pairing, rows, ranked, suspects, verdict)
-        curer = Curer(pairing, fit_for_fp16(pairing, rows), _pinnable(contest.source))
-        found = curer.find(order, counts, _steering(contest, verdict), contest.verifier)
+        halved, pinnable = fit_for_fp16(pairing, rows), _pinnable(contest.source, typed)
+        trials = order, counts, _steering(contest, verdict), contest.verifier
+        found = Curer(pairing, halved, pinnable).find(*trials)
+        if found is None and halved:  # the tolerance is finer than FP16
+            found = Curer(pairing, (), pinnable).find(*trials)
     on_gpu, fault = _on_gpu(contest, typed, verdict, engine)
     wrong = (row for name, row in rows.items() if traces[name].total.noise == float("inf"))
     return Diagnosis(
@@ -134,14 +138,17 @@ def _paired(source: Model, typed: Model) -> Pairing:
         standardise_quantizers(candidate)
         rewrite_integer_operators(candidate)
     fold_constants(reference)
-    fold_batch_norms(reference, {node.name for node in candidate.nodes()})
+    kept = {node.name for node in candidate.nodes()}
+    fold_batch_norms(reference, kept)
+    if has_quantizers(candidate):
+        einsums_to_matmuls(reference, kept)
     opset = max(reference.opset, candidate.opset)
     reference, candidate = convert_opset(reference, opset), convert_opset(candidate, opset)
     return pair_tensors(rebalanced(reference, candidate), candidate)
 
 
-def _pinnable(source: Model) -> dict[str, str]:
-    prepared, _ = prepare(source, ["fp16"])
+def _pinnable(source: Model, typed: Model) -> dict[str, str]:
+    prepared, _ = prepare(source, ["fp16"], {node.name for node in typed.nodes()})
     return {name: node.kind for node in prepared.nodes() for name in (node.name, *node.sources)}
 
 

@@ -144,10 +144,12 @@ def _caveats(source: Model) -> list[str]:
 def _prepared(
     source: Model, options: CompileOptions, replay: Plan | None, types: Collection[str], plugins: bool
 ) -> tuple[Model, list[str]]:
-    """A BatchNormalization that is pinned by its operator, or listed in a plan, is not folded."""
+    """A BatchNormalization or Einsum that is pinned by its operator, or listed in a plan, stays what it is."""
     newest = JETSON_OPSET if is_jetson(options.gpus) else None
     if replay is None:
         spare = {node.name for pin in options.pins if pin.option == "--keep-op" for node in pin.select(source.nodes())}
+        if QUANTIZED.keys().isdisjoint(types) or "Einsum" in options.policy.deny:
+            spare |= {node.name for node in source.nodes() if node.kind == "Einsum"}
         return prepare(source, types, spare, newest, plugins)
     if newest and replay.opset > newest:
         raise InputError(
