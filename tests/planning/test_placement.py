@@ -158,3 +158,24 @@ def test_the_search_widens_by_the_error_that_reaches_the_output():
     )
     result = convert(source, "int8", data=normal(256, 32), tolerance="sqnr=55")
     assert result.manifest.widened == ("layer7",) and worst_db(result) > 55
+
+
+@pytest.mark.parametrize("placement", ["smart", "full"])
+@pytest.mark.parametrize("fill", [-np.inf, float(np.finfo(np.float32).min)])
+def test_masked_scores_get_no_quantizer(placement, fill):
+    source = model(
+        """(float[N,16,32] x, bool[N,1,16] keep) => (float[N,16,32] y) {
+            [query] q = MatMul(x, w)  k = Transpose<perm=[0,2,1]>(x)  s = MatMul(q, k)  bias = Where(keep, zero, fill)
+            [mask] u = Add(s, bias)  [moved] t = Reshape(u, same)  p = Softmax<axis=-1>(t)  y = MatMul(p, x) }""",
+        w=weight(32, 32, gain=0.2),
+        zero=0.0,
+        fill=fill,
+        same=np.int64([0, 16, 16]),
+    )
+    data = {"x": normal(32, 16, 32), "keep": np.arange(16) <= np.arange(32)[:, None, None] % 16}
+    result = convert(source, "int8", data=data, placement=placement, tolerance="none")
+    assert [name for name in ("query", "mask", "moved") if types(result)[name] == "int8"] == ["query"]
+    assert worst_db(result) > 25
+    halves = [{name: each[rows] for name, each in data.items()} for rows in (slice(15, 16), slice(16, 32))]
+    merged = trtamp.calibrate(merge=[trtamp.calibrate(source, each, placement=placement) for each in halves])
+    assert "x" in merged.scales and ("bias" in merged.scales) == (fill > -np.inf and placement == "full")

@@ -12,6 +12,7 @@ from trtamp.data.samples import Batch, Samples
 from trtamp.errors import InputError
 from trtamp.graph.gauges import Readings, attach_gauges
 from trtamp.graph.model import Builder, Model, Node, producer
+from trtamp.graph.operators import is_heavy
 from trtamp.graph.session import Session
 from trtamp.numerics import FP32, amp_cast
 from trtamp.parallel import in_parallel
@@ -61,7 +62,9 @@ def observe(
     makers = {name: producer(tensors[name]) for name in counted}
     computed = [name for name, maker in makers.items() if maker]
     model.graph.outputs = [tensors[name] for name in computed]
-    wanted = set(ranged) - set(counted)
+    # A mask may hold infinities. It then gets no histogram, which is an error only where a layer reads it.
+    optional = {name for name in counted if not any(map(is_heavy, tensors[name].outputs))}
+    wanted, unbounded = set(ranged) - (set(counted) - optional), set[str]()
     keys = attach_gauges(model, lambda builder, node: _extremes(builder, node, wanted))
     if not model.outputs and not counted:
         return Observation({}, {}, "")
@@ -78,7 +81,10 @@ def observe(
         results = session.run(feed) if session else []
         arrays = feed | dict(zip(computed, results, strict=False))
         for name, tally in tallies.items():
-            if not tally.add(arrays[name]):
+            finite = tally.add(arrays[name])
+            if not finite and name in optional:
+                unbounded.add(name)
+            elif not finite:
                 raise InputError(
                     f"The tensor {name!r} holds NaN or an infinity when the FP32 model runs on the batch that starts "
                     f"at sample {batch.positions[0]}. Check that batch's preprocessing, or remove it."
@@ -95,6 +101,7 @@ def observe(
             if collector:
                 collector.collect(name, maker.op if maker else "", arrays[name])
         advance(size)
+    tallies = {name: tally for name, tally in tallies.items() if name not in unbounded}
     ranges = _ranges(keys, largest) | {name: tally.range for name, tally in tallies.items()}
     histograms = {name: tally.histogram for name, tally in tallies.items()}
     return Observation(ranges, histograms, session.provider if session else "")

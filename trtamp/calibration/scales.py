@@ -55,21 +55,20 @@ def merge_statistics(shards: Sequence[Calibration]) -> Calibration:
     """Exactly the statistics that one run over all the shards' data would give. It has no scales yet."""
     if any(shard.model is None for shard in shards):
         raise InputError("A TensorRT cache holds no statistics, so it cannot be merged. Write the shards as JSON.")
-    if len({(shard.model, tuple(shard.histograms)) for shard in shards}) > 1:
+    if len({shard.model for shard in shards}) > 1:
         raise InputError("The shards were made from different models. Calibrate each on the same ONNX file.")
     data = sorted(digest for shard in shards for digest in shard.data)
     if len(set(data)) < len(data):
         raise InputError("Two shards were made from the same data, which would count twice. Give each shard once.")
     first = shards[0]
-    # A range that only some shards measured says nothing about the others' data.
+    # What only some shards measured says nothing about the others' data.
     shared = [name for name in first.ranges if all(name in shard.ranges for shard in shards)]
+    counted = [name for name in first.histograms if all(name in shard.histograms for shard in shards)]
     return first.replace(
         data=tuple(data),
         samples=sum(shard.samples for shard in shards),
         shapes=merge_shapes([shard.shapes for shard in shards]),
         scales={},
         ranges={name: reduce(Range.union, (shard.ranges[name] for shard in shards)) for name in shared},
-        histograms={
-            name: reduce(Histogram.merged, (shard.histograms[name] for shard in shards)) for name in first.histograms
-        },
+        histograms={name: reduce(Histogram.merged, (shard.histograms[name] for shard in shards)) for name in counted},
     )

@@ -11,11 +11,21 @@ import numpy as np
 
 from trtamp.data.layout import Feed
 from trtamp.debugging.pairing import Pairing, varying
-from trtamp.debugging.statistics import MASKED, Difference
+from trtamp.debugging.statistics import Difference
 from trtamp.debugging.tracing import Tap, Trace, Tracer
 from trtamp.debugging.weights import stored_values
 from trtamp.graph.model import Node, producer, redirect
-from trtamp.numerics import FLOAT_NAMES, FP16, FP16_MAX, FP16_MIN_NORMAL, FP32, QUANTIZED, QUANTIZED_NAMES, peaks
+from trtamp.numerics import (
+    FLOAT_NAMES,
+    FP16,
+    FP16_MAX,
+    FP16_MIN_NORMAL,
+    FP32,
+    MASKED,
+    QUANTIZED,
+    QUANTIZED_NAMES,
+    peaks,
+)
 
 Cause = Literal[
     "overflow",

@@ -12,12 +12,12 @@ from trtamp.comparison.verifier import Verification, Verifier
 from trtamp.debugging.diagnosis import Cure, Suspect
 from trtamp.debugging.pairing import Pairing
 from trtamp.debugging.splicing import splice
-from trtamp.debugging.statistics import MASKED, TensorRow
+from trtamp.debugging.statistics import TensorRow
 from trtamp.graph.model import Model
 from trtamp.graph.operators import Trait, has
 from trtamp.graph.signature import signature_of
 from trtamp.lowering.lower import lower
-from trtamp.numerics import FP16_MAX, QUANTIZED_NAMES
+from trtamp.numerics import FP16_MAX, MASKED, QUANTIZED_NAMES
 from trtamp.plan import Decision, Plan
 from trtamp.planning.facts import HEADROOM
 from trtamp.search.subsets import pruned

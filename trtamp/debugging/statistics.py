@@ -8,10 +8,7 @@ import numpy as np
 
 from trtamp.comparison.measures import decibels
 from trtamp.documents import Record
-from trtamp.numerics import FP16_MAX, FP32, MASK_FLOOR
-
-MASKED = -1e8
-"""Below this a value is a mask's fill, for which any large negative number will do."""
+from trtamp.numerics import FP16_MAX, FP32, MASK_FLOOR, MASKED
 
 _MOST_ELEMENTS = 2**31 - 1
 _CLOSE = 1e-2

@@ -15,12 +15,12 @@ import numpy as np
 
 from trtamp.data.layout import Feed
 from trtamp.debugging.pairing import Pairing
-from trtamp.debugging.statistics import MASKED, Census, Difference
+from trtamp.debugging.statistics import Census, Difference
 from trtamp.graph.cutting import excerpt
 from trtamp.graph.model import Builder, Model
 from trtamp.graph.operators import Trait, has
 from trtamp.graph.session import RunError, Session
-from trtamp.numerics import FP32, MASK_FLOOR, NARROW, amp_cast
+from trtamp.numerics import FP32, MASK_FLOOR, MASKED, NARROW, amp_cast
 from trtamp.parallel import in_parallel
 from trtamp.progress import Advance
 from trtamp.simulation.widening import widen

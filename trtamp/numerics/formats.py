@@ -38,6 +38,8 @@ INT4 = Format(np.dtype(ml_dtypes.int4), -8, 7)
 QUANTIZED: dict[str, Format] = {"int8": INT8, "fp8": FP8, "int4": INT4}
 QUANTIZED_NAMES: dict[Any, str] = {each.dtype: name for name, each in QUANTIZED.items()}
 
+MASKED = -1e8
+"""Below this a value is a mask's fill, for which any large negative number will do."""
 MASK_FLOOR = -30000.0
 """Stands in for a mask's huge negative value in FP16. Two such masks and a score still add up to a finite number."""
 

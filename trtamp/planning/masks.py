@@ -15,11 +15,10 @@ import onnx_graphsurgeon as gs
 
 from trtamp.graph.model import Node
 from trtamp.graph.operators import Trait, has
-from trtamp.numerics import FP16_MAX, MASK_FLOOR
+from trtamp.numerics import FP16_MAX, MASK_FLOOR, MASKED
 from trtamp.planning.facts import Facts
 
 _LARGEST_SCORE = 4096.0  # two floors and such a score are still finite, and far below any unmasked score
-_CERTAIN_MASK = -1e8  # for a graph input, where no constant shows the intent
 _BUILDS_MASKS = {"Mul", "Add", "Sub", "Neg", "Min", "Max", "Cast", "Trilu", "Pad", "ScatterND", "ScatterElements"}
 
 
@@ -91,7 +90,7 @@ def _raw_masks(facts: Facts) -> dict[str, bool]:
     finite: dict[str, bool] = {}
     for tensor in (*facts.model.constants(), *facts.model.inputs):
         span = facts.ranges.get(tensor.name)
-        if span and (span.peak > -MASK_FLOOR if isinstance(tensor, gs.Constant) else span.lo < _CERTAIN_MASK):
+        if span and (span.peak > -MASK_FLOOR if isinstance(tensor, gs.Constant) else span.lo < MASKED):
             finite[tensor.name] = not math.isinf(span.peak)
     for node in facts.model.nodes():
         if node.kind == "ConstantOfShape" and "value" in node.attrs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,7 @@ from trtamp.graph.census import has_quantizers, quantized_type
 from trtamp.graph.layers import Layer, weighted_layers
 from trtamp.graph.model import Model, Node, producer
 from trtamp.graph.operators import is_heavy
-from trtamp.numerics import QUANTIZED, Precision
+from trtamp.numerics import MASKED, QUANTIZED, Precision
 from trtamp.plan import Decision, Quantizer
 from trtamp.planning.placement import companions, int4_block, is_split_later, why_never, why_not
 
@@ -142,9 +143,9 @@ class Quantization:
 
         names = [node.inputs[slot].name for slot in slots]
         readers = [each for slot in slots for each in node.inputs[slot].outputs if each in self.sites.layers]
-        if any(name not in self.thresholds for name in names) or any(
-            each.name in self.with_factors for each in readers
-        ):
+        # Beside a mask's fill, every other value would round to zero.
+        scaled = all(self.thresholds.get(name, math.inf) < -MASKED for name in names)
+        if not scaled or any(each.name in self.with_factors for each in readers):
             return ()
         if self.sites.placement == "fused":
             skip, branch = node.inputs[slots[0]], node.inputs[1 - slots[0]]
