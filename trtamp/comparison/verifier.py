@@ -22,6 +22,7 @@ from trtamp.errors import InputError
 from trtamp.graph.model import Model, Variable, producer
 from trtamp.graph.operators import Trait, has, is_heavy
 from trtamp.graph.session import RunError
+from trtamp.numerics import FP32
 from trtamp.parallel import in_parallel
 from trtamp.progress import Progress
 from trtamp.simulation.runner import SimulatorRunner
@@ -176,7 +177,8 @@ class Verifier:
         )
 
     def _run(self, model: Model, stage: str, rounding: bool) -> Iterator[tuple[Batch, Outputs]]:
-        self._uncollected += model.fp32_bytes()
+        # Its FP32 weights are the source's own arrays. The simulator copies the others.
+        self._uncollected += sum(4 * each.values.size for each in model.constants() if each.dtype != FP32)
         if self._uncollected > _WORTH_COLLECTING:
             gc.collect()  # graphs are cycles, and an earlier candidate's still holds its weights
             self._uncollected = 0

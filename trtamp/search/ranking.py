@@ -6,6 +6,7 @@ model are measured, the worst are halved and measured again, and within a stretc
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -18,6 +19,7 @@ from trtamp.ranges import Calibration
 Group = tuple[str, ...]
 
 _MOST_PROBES = 24
+_MINOR = 0.25
 _NEGLIGIBLE = 0.03  # of the total error
 
 
@@ -40,8 +42,14 @@ def measure_harm(
     def halve(start: int, end: int) -> None:
         sums = np.cumsum(np.sqrt(prior[start:end]))
         middle = start + 1 + int(np.abs(sums[:-1] - sums[-1] / 2).argmin())
-        for part in ((start, middle), (middle, end)):
-            stretches[part] = probe([name for group in groups[slice(*part)] for name in group])
+        whole = stretches.pop((start, end), 0.0)
+        lesser, greater = sorted([(start, middle), (middle, end)], key=lambda part: prior[slice(*part)].sum())
+        stretches[lesser] = error = measured(lesser)
+        # Errors add up. What one half leaves is the other's, unless that is a small difference of large numbers.
+        stretches[greater] = whole - error if error < _MINOR * whole < math.inf else measured(greater)
+
+    def measured(part: tuple[int, int]) -> float:
+        return probe([name for group in groups[slice(*part)] for name in group])
 
     if len(groups) < 2:
         return dict.fromkeys(groups, 1.0)
@@ -50,7 +58,6 @@ def measure_harm(
         worst = max((part for part in stretches if part[1] - part[0] > 1), key=stretches.__getitem__, default=None)
         if worst is None or stretches[worst] <= _NEGLIGIBLE * sum(stretches.values()):
             break
-        del stretches[worst]
         halve(*worst)
     return {
         groups[index]: (error + 1e-30) * prior[index] / prior[start:end].sum()

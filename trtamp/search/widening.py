@@ -24,6 +24,7 @@ _TRIALS_FOR_16_BITS = 24
 _SUSPECTS_TRIED = (1, 4)
 _STEERING_TRIALS = 4
 _MARGIN = 0.85  # aims below the tolerance, so that other samples pass too
+_FAR_OFF = 2.0  # a first plan with this excess would fail on other samples too, so it is not run on them
 _HOLE = 0.002  # what breaking a chain of 8-bit layers costs, as a share of all the work
 FOR_THE_TOLERANCE = "widened to meet the tolerance"
 _TOO_LITTLE = "so little could stay in 8 bits within the tolerance that FP16 is as fast"
@@ -125,8 +126,10 @@ class Search:
 
         # Errors add up, so a plan's excess says what share of the harm may stay. Each trial corrects that.
         allowed, good, bad = 1.0, 0.0, 1.0
+        far_off = not to_fp32 and _FAR_OFF < self._excess(judges.held_out, frozenset(), to_fp32) < math.inf
         for trial in range(_STEERING_TRIALS + 1 if groups else 0):
-            excess = self._excess(judges.steering, widening(allowed), to_fp32)
+            judge = judges.held_out if far_off and not trial else judges.steering
+            excess = self._excess(judge, widening(allowed), to_fp32)
             good, bad = (allowed, bad) if excess <= _MARGIN else (good, allowed)
             if good == 1.0 or (good == allowed and excess > _MARGIN * 0.7) or trial == _STEERING_TRIALS:
                 break
