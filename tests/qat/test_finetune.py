@@ -93,13 +93,28 @@ def test_two_of_four_is_kept_and_recovered_from(torch, precision):
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp32"])
-def test_pruned_channels_get_their_mean_and_spread_back_before_the_first_step(torch, precision):
-    text = "(float[N,32,4,4] x) => (float[N,16,4,4] y) { y = Conv(x, w, b) }"
-    source, x = model(text, w=np.abs(weight(16, 32, 1, 1)), b=normal(16)), normal(256, 32, 4, 4) + 1
-    result = finetune(source, x, precision=precision, sparsity="2:4", steps=1)
-    expected, found = (run(each, {"x": x})[0] for each in (source, result.model))
-    np.testing.assert_allclose(found.mean((0, 2, 3)), expected.mean((0, 2, 3)), atol=0.1)
-    np.testing.assert_allclose(found.std((0, 2, 3)), expected.std((0, 2, 3)), rtol=0.1)
+@pytest.mark.parametrize(
+    ("layer", "shape", "kernel"),
+    [
+        ("Conv<pads=[1,0,2,1], strides=[2,1], dilations=[1,2]>(x, w, b)", "N,32,6,6", (16, 32, 3, 2)),
+        ("Conv(x, w, b)", "1,32,3", (16, 32, 3)),
+        ("Gemm<transB=1, alpha=0.5>(x, w, b)", "N,32", (16, 32)),
+        ("MatMul(x, w)", "N,3,32", (32, 16)),
+    ],
+    ids=["conv", "one sample a call", "gemm", "no bias"],
+)
+def test_the_weights_that_are_kept_make_up_for_the_pruned_before_the_first_step(torch, precision, layer, shape, kernel):
+    sizes = list(map(int, shape.split(",")[1:]))
+    free = ",".join("ABCD"[: len(sizes) + 1])
+    source = model(f"(float[{shape}] x) => (float[{free}] y) {{ y = {layer} }}", w=weight(*kernel), b=normal(16))
+    axis = 1 + sizes.index(32)
+    x = np.moveaxis(normal(320, *(each for each in sizes if each != 32), 4) @ weight(4, 32) + 1, -1, axis)
+    result = finetune(source, x[:256], precision=precision, sparsity="2:4", steps=1)
+    expected, plain, refitted = (
+        np.concatenate([run(each, {"x": row[None]})[0] for row in x[256:]])
+        for each in (source, trtamp.convert(source, prune="2:4").model, result.model)
+    )
+    assert has_sparse_layers(load_model(result.model)) and sqnr(expected, refitted) > sqnr(expected, plain) + 12
 
 
 def test_a_result_out_of_tolerance_fails_and_keeps_its_checkpoint(torch, tmp_path):

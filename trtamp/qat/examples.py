@@ -47,16 +47,6 @@ def cut_into_pieces(samples: Samples, size: int, seed: int) -> list[Piece]:
     return pieces
 
 
-def joined(pieces: list[Piece], size: int) -> Piece:
-    """One piece of about `size` samples, as far as their shapes allow."""
-    first = pieces[0]
-    shapes = [each.shape for each in first.units[0].values()]
-    alike = [each for each in pieces if first.joined and [array.shape for array in each.units[0].values()] == shapes]
-    alike = alike[: -(-size // len(first.positions))] or [first]
-    units = tuple(unit for each in alike for unit in each.units)
-    return Piece(units, first.joined, np.concatenate([each.positions for each in alike]))
-
-
 def batches(pieces: list[Piece], size: int, seed: int) -> Iterator[list[Piece]]:
     """Without end, in a new order each epoch. A batch has at least `size` samples, unless the data has fewer."""
     size, batch = min(size, sum(len(each.positions) for each in pieces)), []

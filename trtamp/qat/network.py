@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -131,34 +131,29 @@ class Network(torch.nn.Module):
                 found["constant", (name, 2)] = fake_quantize(found["constant", (name, 2)], step, _INT32)
         return found
 
-    def run(
-        self,
-        feed: Mapping[str, Any],
-        operands: Operands,
-        wanted: Sequence[str],
-        hook: Callable[[Node, Tensor], Tensor] | None = None,
-    ) -> list[Tensor]:
-        """The tensors named in `wanted`. `hook` may replace each node's result.
-
-        Outside the recording state, many threads may call this at once.
-        """
-        values = {name: self._placed(each) for name, each in feed.items()}
-        forms: dict[str, dict[Hashable, Tensor]] = defaultdict(dict)
+    def run(self, feed: Mapping[str, Any], operands: Operands, wanted: Sequence[str]) -> list[Tensor]:
+        """The tensors named in `wanted`. Outside the recording state, many threads may call this at once."""
+        values = {name: self.placed(each) for name, each in feed.items()}
         records = self.training and self.state is State.RECORDING
         seen: dict[Place, Tensor] = {}
-        for node in self.blueprint.student.graph.nodes:
-            inputs = [self._read(node, slot, values, forms, operands) for slot in range(len(node.inputs))]
+        for node, inputs in self.walk(values, operands, wanted):
             if records:
                 seen |= self._extremes(node, inputs)
             values |= run_node(node, inputs, wanted)
-            if hook:
-                values[node.outputs[0].name] = hook(node, values[node.outputs[0].name])
+        self._record(seen)
+        return [values[name] for name in wanted]
+
+    def walk(
+        self, values: dict[str, Tensor], operands: Operands, wanted: Container[str] = ()
+    ) -> Iterator[tuple[Node, list[Tensor | None]]]:
+        """Each node and its inputs. The caller adds its results to `values`, and loses them once they are spent."""
+        forms: dict[str, dict[Hashable, Tensor]] = defaultdict(dict)
+        for node in self.blueprint.student.graph.nodes:
+            yield node, [self._read(node, slot, values, forms, operands) for slot in range(len(node.inputs))]
             for name in self._done_after.get(node.name, ()):
                 forms.pop(name, None)
                 if name not in wanted:
                     values.pop(name, None)
-        self._record(seen)
-        return [values[name] for name in wanted]
 
     def _extremes(self, node: Node, inputs: Sequence[Tensor | None]) -> dict[Place, Tensor]:
         """All that the node's recorders need: a weight whole, and the two ends of an activation."""
@@ -179,7 +174,7 @@ class Network(torch.nn.Module):
         for quantizer, tensors in shared.items():
             quantizer.recorder.record(*tensors)
 
-    def _placed(self, array: Any) -> Tensor:
+    def placed(self, array: Any) -> Tensor:
         tensor = array if isinstance(array, Tensor) else as_tensor(np.asarray(array))
         return tensor.to(self.phase.device, torch.float32 if tensor.is_floating_point() else None)
 

@@ -26,16 +26,15 @@ from trtamp.pipeline.regimen import Regimen
 from trtamp.progress import Progress
 from trtamp.qat.augmenting import augmented, channel_axis
 from trtamp.qat.checkpoints import Standing, load_checkpoint, save_checkpoint
-from trtamp.qat.examples import Piece, batches, cut_into_pieces, joined
+from trtamp.qat.examples import Piece, batches, cut_into_pieces
 from trtamp.qat.network import Network, Operands, is_out_of_memory
 from trtamp.qat.objective import Objective, Teacher, float_network
 from trtamp.qat.rates import parameter_groups
-from trtamp.qat.recentring import recentre
+from trtamp.qat.refitting import refit
 
 _SMALLEST_PIECE, _MOST_PIECES = 4, 4
 _TYPICAL_PIECES = 4
 _WORTH_A_THREAD = 2**16  # values
-_RECENTRING_SAMPLES = 32
 _WARM_UP_STEPS = 20
 _EVALUATIONS = 12
 _SAMPLES_BETWEEN_EVALUATIONS = 4  # for each held-out one, so that judging takes under a tenth of the time
@@ -78,9 +77,13 @@ def train(
     size = min(size, regimen.batch_size)
     workers = min(core_count(), -(-regimen.batch_size // size))
     try:
+        network.to(device).eval()
+        if regimen.sparsity:
+            with progress.stage("prune"):
+                refit(network, learning.samples)
         with _workers(workers) as spread:
             with progress.stage("set up training"):
-                run = _Run(network.to(device).eval(), learning, held_out, regimen, size, spread, workers)
+                run = _Run(network, learning, held_out, regimen, size, spread, workers)
                 run.start(checkpoint)
             run.finish(checkpoint, progress)
     except RuntimeError as error:
@@ -124,11 +127,7 @@ class _Run:
         pruned = {name for (name, _), each in network.weight_at.items() if regimen.sparsity and each.mask is not None}
         self.teacher = Teacher(blueprint, network.phase.device, self.workers, pruned)
         self.objective = Objective(blueprint.student, self.teacher, typical, self.learning.labels is not None)
-        plain = float_network(blueprint)
-        self._rehearse(plain, typical[0])
-        if regimen.sparsity:
-            recentre(network, plain, joined(self.pieces, _RECENTRING_SAMPLES).feed())
-        del plain
+        self._rehearse(float_network(blueprint), typical[0])
         self.image_axis = channel_axis(blueprint.student) if regimen.augment and self.learning.labels is None else None
         groups = parameter_groups(network, (each.feed() for each in typical), regimen.rate)
         if not groups:

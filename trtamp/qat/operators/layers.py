@@ -44,6 +44,14 @@ def padded(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str = "
     return functional.pad(x, [each for pair in pairs for each in pair], mode, fill)
 
 
+def windows(node: Node, x: Tensor, kernel: Sequence[int]) -> Tensor:
+    """What a Conv reads, as [batch, channels, *places, *taps]."""
+    (strides, dilations), x = _steps(node, len(kernel)), padded(x, *_margins(node, x, kernel))
+    for axis, (span, stride, gap) in enumerate(zip(_spans(kernel, dilations), strides, dilations, strict=True), 2):
+        x = x.unfold(axis, span, stride)[..., ::gap]
+    return x
+
+
 def _conv(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rank = weight.ndim - 2
     (strides, dilations), (before, after) = _steps(node, rank), _margins(node, x, weight.shape[2:])
