@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ _CALLS_IN_A_PIECE = 4
 _MOST_ROWS = 2**14
 _SHRINKAGE = 0.3  # towards the dense weights, for each input that one row must account for
 _DAMPING = 0.01
+_FLOOR = 0.1  # of the usual input's power, for those that were quiet in these few samples
 _ITERATIONS, _CHOOSING = 20, 14
 _PENALTY = 1.0
 
@@ -54,20 +55,25 @@ def refit(network: Network, samples: Samples) -> None:
     }
     per_call = samples.tables[0].units_per_call
     pieces = cut_into_pieces(samples.spread(min(_CALLS * per_call, _MOST_SAMPLES)), per_call * _CALLS_IN_A_PIECE, 0)
-    dense, wanted = float_network(network.blueprint).to(network.phase.device), {}
-    for node, calls in _in_step(dense, pieces):
-        results = [_result(node, *call) for call in calls]
-        if layer := layers.get(node.name):
-            wanted[node.name] = _sizes(calls), _sampled([each.movedim(layer.channel_axis, -1) for each in results])
-    del dense
+    wanted = _dense_results(float_network(network.blueprint).to(network.phase.device), pieces, layers)
     for node, calls in _in_step(network, pieces):
-        layer, (sizes, targets) = layers.get(node.name), wanted.pop(node.name, (None, None))
+        sizes, targets = next(wanted) if node.name in layers else (None, None)
         # Rounding may change how many values a selection keeps, and then there is nothing to match.
-        if layer and targets is not None and len(targets) and sizes == _sizes(calls):
-            _refit_layer(network, layer, calls, targets)
+        if targets is not None and len(targets) and sizes == _sizes(calls):
+            _refit_layer(network, layers[node.name], calls, targets)
         else:
             for call in calls:
                 _result(node, *call)
+
+
+def _dense_results(
+    dense: Network, pieces: Sequence[Piece], layers: Mapping[str, Layer]
+) -> Iterator[tuple[list[torch.Size], Tensor]]:
+    """For each of `layers` in turn: the sizes of its inputs, and some rows of its results."""
+    for node, calls in _in_step(dense, pieces):
+        results = [_result(node, *call) for call in calls]
+        if layer := layers.get(node.name):
+            yield _sizes(calls), _sampled([each.movedim(layer.channel_axis, -1) for each in results])
 
 
 def _has_a_plain_bias(layer: Layer) -> bool:
@@ -129,7 +135,7 @@ def _refit_layer(network: Network, layer: Layer, calls: Sequence[Call], targets:
 def _solved(rows: Tensor, targets: Tensor, dense: Tensor) -> tuple[Tensor, np.ndarray]:
     """A 2:4 weight, [outputs, channels, taps] like `dense`, that takes `rows` to `targets`; and where it is kept."""
     power = rows.square().mean(0)
-    norms = (power + 1e-6 * power.mean() + 1e-30).sqrt()
+    norms = (power + _FLOOR * power.median() + 1e-6 * power.mean() + 1e-30).sqrt()
     rows /= norms  # a weight's size then shows what it adds to the result
     start, pull = dense.flatten(1) * norms, _DAMPING + _SHRINKAGE * rows.shape[1] / len(rows)
     moments = rows.T @ rows / len(rows)
