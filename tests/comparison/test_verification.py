@@ -169,3 +169,12 @@ def test_any_tolerance_text_is_read_or_refused(text):
     except trtamp.InputError:
         return
     assert not tolerance.enforced or np.isfinite(list(tolerance.limits_for("y").values())).all()
+
+
+def test_the_estimate_from_margins_yields_to_a_count_that_proves_it_wrong():
+    """A bias against the commoner class flips twice as many answers as even noise of that size would."""
+    reference = np.stack([random.uniform(0, 8, 4000), np.zeros(4000)], 1).astype(np.float32)
+    found = measured(reference, reference - np.float32([0.8, 0]), scores=True)
+    assert found.agreement == pytest.approx(0.9, abs=0.02)
+    assert found.expected_agreement == pytest.approx(found.agreement, abs=0.01)
+    assert found.score_kept == pytest.approx(0.979, abs=0.005)

@@ -155,7 +155,7 @@ class ErrorSums:
             share = self._agreeing / self._answers
             errors = errors.replace(agreement=share, agreement_at_least=lower_bound(share, self._answers))
         if margins is not None and scores and not self._broken:
-            expected, kept = margins.estimate()
+            expected, kept = margins.estimate(lower_bound(1 - self._agreeing / self._answers, self._answers))
             errors = errors.replace(expected_agreement=expected, score_kept=kept)
         return errors.replace(top1=tuple((self._correct / self._labelled).tolist())) if self._labelled else errors
 

@@ -56,10 +56,11 @@ class Margins:
         needed = min(0.75, max(2 / self.classes, min(0.25, 250 / self.classes), 0.05))
         return float(self.confidence.mean()) >= needed
 
-    def estimate(self) -> tuple[float, float]:
+    def estimate(self, changed_at_least: float = 0.0) -> tuple[float, float]:
         """The expected share of unchanged answers, and of the task score that is kept.
 
         The score takes FP32's probabilities as the truth: swapping two near-equal classes costs almost nothing.
+        Noise is taken to favour no class, and a bias flips more. So `changed_at_least`, which a count proves, prevails.
         """
         # The noise on close calls is what matters, and it differs from that on clear ones.
         sizes = np.sort(np.abs(self.noise[self.leads <= np.median(self.leads)]))
@@ -72,8 +73,11 @@ class Margins:
         crowding = next((each for each in (4, 3, 2) if flips(self.leads / each).sum() <= _ENOUGH_FLIPS), 1)
         chances = flips(self.leads / crowding)
         losses = chances * self.confidence[:, None] * -np.expm1(-self.leads / crowding)
-        changed = 1 - np.prod(1 - chances, axis=1).mean()
-        return float(1 - changed / crowding), float(1 - losses.sum() / self.confidence.sum() / crowding)
+        changed = float(1 - np.prod(1 - chances, axis=1).mean()) / crowding
+        lost = float(losses.sum() / self.confidence.sum()) / crowding
+        if changed < changed_at_least:
+            changed, lost = changed_at_least, changed_at_least * (lost / changed if changed else 1.0)
+        return 1 - changed, max(0.0, 1 - lost)
 
 
 def lower_bound(share: float, count: int) -> float:
