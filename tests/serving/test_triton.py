@@ -172,6 +172,7 @@ def triton(repository):
         command += [f"--{protocol}-address=127.0.0.1", f"--{protocol}-port={port}"]
     # Triton embeds Python, and is to find this interpreter's library and packages.
     environment = DIRECT | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "PYTHONHOME": sys.base_prefix,
         "PYTHONPATH": f"{Path(trtamp.__file__).parent.parent}:{sysconfig.get_path('platlib')}",
         "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{SERVER}/../../nvidia_pytriton.libs",
