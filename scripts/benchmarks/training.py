@@ -102,8 +102,7 @@ def main():
     given, extra = parser.parse_known_args()
     if not Path(f"{(stem := given.work / given.model)}.onnx").exists():
         sys.exit(f"There is no {stem}.onnx. Run scripts/benchmark --models {given.model} first.")
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(run.HERE), str(run.ROOT)])
-    run.LOG.parent.mkdir(exist_ok=True)
+    run.prepare_children()
     if given.what == "accuracy":
         rows = accuracy(stem, given.minutes, extra)
     else:

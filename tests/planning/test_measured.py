@@ -101,6 +101,18 @@ def test_one_rare_sample_and_the_headroom_both_count():
     assert worst_db(by_rules(source, x, eval_data=x[196:] * 3)) > 55
 
 
+MASKS = [
+    "off = Sub(one, keep)  bias = Mul(off, fill)  [mask] u = Add(s, bias)",
+    "off = Equal(keep, zero)  [mask] u = Where(off, fill, s)",
+]
+
+
+def padded_sequences():
+    """Of every length, so some rows are wholly masked."""
+    lengths = np.arange(32) % 17
+    return {"x": normal(32, 16, 32), "keep": np.float32(np.arange(16) < lengths[:, None, None])}
+
+
 def attention(mask, fill):
     return model(
         f"""(float[N,16,32] x, float[N,1,16] keep) => (float[N,16,32] y) {{
@@ -114,16 +126,14 @@ def attention(mask, fill):
 @pytest.mark.parametrize(
     "mask",
     [
-        "off = Sub(one, keep)  bias = Mul(off, fill)  [mask] u = Add(s, bias)",
-        "off = Equal(keep, zero)  [mask] u = Where(off, fill, s)",
+        *MASKS,
         "off = Equal(keep, zero)  bias = Where(off, fill, zero)  t = Add(s, bias)  [mask] u = Add(t, bias)",
     ],
     ids=["added", "selected", "twice"],
 )
 def test_attention_with_a_huge_mask_stays_in_fp16_and_finite(mask, fill):
     fill = fill / 2 if "t = Add" in mask else fill
-    lengths = np.arange(32) % 17
-    data = {"x": normal(32, 16, 32), "keep": np.float32(np.arange(16) < lengths[:, None, None])}
+    data = padded_sequences()
     result = by_rules(attention(mask, fill), data, eval_data=data)
     assert not {"scores", "mask", "softmax", "mix"} & wide(result)
     assert worst_db(result) > 35
@@ -133,14 +143,13 @@ def test_attention_with_a_huge_mask_stays_in_fp16_and_finite(mask, fill):
 @pytest.mark.parametrize(
     "mask",
     [
-        "off = Sub(one, keep)  bias = Mul(off, fill)  [mask] u = Add(s, bias)",
-        "off = Equal(keep, zero)  [mask] u = Where(off, fill, s)",
+        *MASKS,
         "off = Equal(keep, zero)  [wide] bias = Where(off, fill, zero)  [mask] u = Add(s, bias)",
     ],
     ids=["multiplied", "selected", "made in fp32"],
 )
 def test_fp32s_least_value_stays_finite_in_bf16(mask, level):
-    data = {"x": normal(32, 16, 32), "keep": np.float32(np.arange(16) < (np.arange(32) % 17)[:, None, None])}
+    data = padded_sequences()
     options = {"level": level} if level else {}
     source, keep = attention(mask, float(np.finfo(np.float32).min)), ["wide"] * ("[wide]" in mask)
     result = by_rules(source, data, "bf16", eval_data=data, keep=keep, **options)

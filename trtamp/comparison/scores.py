@@ -56,7 +56,7 @@ class Margins:
         needed = min(0.75, max(2 / self.classes, min(0.25, 250 / self.classes), 0.05))
         return float(self.confidence.mean()) >= needed
 
-    def estimate(self, changed_at_least: float = 0.0) -> tuple[float, float]:
+    def estimate(self, changed_at_least: float) -> tuple[float, float]:
         """The expected share of unchanged answers, and of the task score that is kept.
 
         The score takes FP32's probabilities as the truth: swapping two near-equal classes costs almost nothing.

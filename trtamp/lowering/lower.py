@@ -68,11 +68,14 @@ def lower(source: Model, plan: Plan) -> Model:
         graph.nodes = [*inserted.get(id(graph), ()), *following]
     if plan.plugins:
         join_casts(model, {node.name for node in source.nodes()}, builder)
-        address_plugin_nodes(model)
-    else:
-        expand_plugin_nodes(model)
-    confine_uint8(model)
+    fit_for_tensorrt(model, plan.plugins)
     return model
+
+
+def fit_for_tensorrt(model: Model, plugins: bool) -> None:
+    """The last edits that any typed graph needs before it is built. They keep its values."""
+    (address_plugin_nodes if plugins else expand_plugin_nodes)(model)
+    confine_uint8(model)
 
 
 def _read_form(decision: Decision, slot: int, refined: Refined | None) -> Form:

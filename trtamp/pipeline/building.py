@@ -16,8 +16,8 @@ from trtamp.graph.census import type_of
 from trtamp.graph.exporter import save_model
 from trtamp.graph.loading import ModelSource, load_model
 from trtamp.graph.model import Model
-from trtamp.graph.plugin_ops import address_plugin_nodes, expand_plugin_nodes, plugin_nodes
-from trtamp.lowering.uint8 import confine_uint8
+from trtamp.graph.plugin_ops import plugin_nodes
+from trtamp.lowering.lower import fit_for_tensorrt
 from trtamp.pipeline.plugging import Plugins
 from trtamp.pipeline.preparing import Inputs, input_files, require_profiles, shape_values, source_name
 from trtamp.plan import Profile
@@ -61,8 +61,7 @@ def build(
         with stages.stage("load"):
             typed = load_model(model)
         own = Plugins(plugins, include, target, backend, stages)
-        (address_plugin_nodes if own.kept else expand_plugin_nodes)(typed)
-        confine_uint8(typed)
+        fit_for_tensorrt(typed, own.kept)
         inputs = Inputs(typed, Decoding(preprocess, tokenizer))
         seen = None if data is None else inputs.tried(inputs.read(data, samples))
         profiles = inputs.profiles(parse_profiles(shapes, typed.inputs), seen.shapes if seen else {}, seen)

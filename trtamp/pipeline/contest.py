@@ -23,8 +23,7 @@ from trtamp.graph.census import narrowest_type
 from trtamp.graph.exporter import save_model
 from trtamp.graph.loading import ModelSource, load_model
 from trtamp.graph.model import Model
-from trtamp.graph.plugin_ops import expand_plugin_nodes
-from trtamp.lowering.uint8 import confine_uint8
+from trtamp.lowering.lower import fit_for_tensorrt
 from trtamp.pipeline.building import plugin_paths
 from trtamp.pipeline.executing import open_built
 from trtamp.pipeline.preparing import Inputs, shape_values
@@ -107,8 +106,7 @@ class Contest:
     def built(self, typed: Model, scratch: Scratch) -> Engine:
         """For the shapes of the data."""
         inputs, model = Inputs(self.source), typed.copy()
-        expand_plugin_nodes(model)
-        confine_uint8(model)
+        fit_for_tensorrt(model, plugins=False)
         profiles = inputs.profiles([], self.samples.shapes, self.samples)
         job = BuildJob(choose_target(None, ()), profiles, shape_values(self.source, [self.samples]), self.plugins)
         save_model(model, scratch.path / MODEL)
