@@ -95,7 +95,11 @@ def convert(source, precision="fp16", **options):
 def run(source, feed):
     options = ort.SessionOptions()
     options.log_severity_level = 3
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if isinstance(source, onnx.ModelProto) and "DynamicQuantizeLinear" in ops(source):
+        # Without VNNI, uint8-by-int8 sums saturate unless the optimizer is on and has this entry.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    else:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     stored = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
     return ort.InferenceSession(stored, options).run(None, feed)
 

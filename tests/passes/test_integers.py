@@ -7,6 +7,9 @@ from kit import convert, model, noise, normal, random, run, sqnr, weight
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
+from trtamp.graph.loading import load_model
+from trtamp.graph.session import Session
+
 RTX = {"engine": True, "backend": "rtx", "gpu": "sm89"}
 
 
@@ -88,3 +91,15 @@ def test_an_integer_product_of_the_models_inputs_is_exact(declared):
     feed = {"x": random.integers(0, 256, (8, 64)).astype(declared)}
     expected = (np.int32(feed["x"]) - 9) @ np.int32(onnx.numpy_helper.to_array(source.graph.initializer[0]))
     assert np.array_equal(run(convert(source, "int8", data=feed).model, feed)[0], expected)
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_reference_runs_of_integer_models_do_not_saturate(optimize):
+    w = np.full((64, 16), 127, np.int8)
+    source = model(
+        """(uint8[4,64] x, int8[64,16] given) => (int32[4,16] y, int32[4,16] z) {
+            y = MatMulInteger(x, w)  z = MatMulInteger(x, given) }""",
+        w=w,
+    )
+    sums = Session(load_model(source), optimize=optimize).run({"x": np.full((4, 64), 255, np.uint8), "given": w})
+    assert (np.array(sums) == 64 * 255 * 127).all()

@@ -11,7 +11,8 @@ from polygraphy.comparator import Comparator, SimpleCompareFunc
 from polygraphy.json import save_json
 
 import trtamp
-from trtamp.polygraphy import CompiledModel, DataFromFiles, TrtampRunner
+from trtamp.polygraphy.loaders import CompiledModel, DataFromFiles
+from trtamp.polygraphy.runner import TrtampRunner
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx.parser
+import onnx_graphsurgeon as gs
 import onnxruntime as ort
 
 from trtamp.errors import InputError, MachineError, listed, one_line
@@ -17,7 +18,7 @@ from trtamp.graph.model import Builder, Model, Node
 from trtamp.graph.operators import Trait, has
 from trtamp.graph.rewiring import is_training
 from trtamp.graph.weights import raw_bytes
-from trtamp.numerics import NARROW
+from trtamp.numerics import FP32, NARROW
 from trtamp.parallel import core_count
 
 LARGE_MODEL = 2**30
@@ -31,6 +32,13 @@ _LOOK_THROUGH_CASTS = (
 )
 _SKIP_A_RELU = ("ReluQuantRewrite", "ClipQuantRewrite")  # wrongly so before an FP8 quantizer
 _SLOW_ON_LARGE_GRAPHS = "CommonSubexpressionElimination"
+# The inputs that hold the activation's zero point, the weight, and the weight's zero point.
+_INTEGER_PRODUCTS = {
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), (2, 3, 5)),
+    "MatMulInteger": (2, 1, 3),
+    "MatMulIntegerToFloat": (4, 1, 5),
+    "DynamicQuantizeMatMul": (0, 1, 3),
+}
 _KNOWN_OPSET = 22
 _NEWEST_SAFE_IR = 10  # ONNX Runtime refuses a newer number than it knows, whatever the model holds
 
@@ -50,7 +58,7 @@ class Session:
 
     def __init__(self, model: Model, batches: int = 1, *, optimize: bool = True, gpu: bool = False) -> None:
         """`batches` is how many calls there will be. Unoptimized, it makes no second copy of any weight."""
-        proto, weights = skeleton(_with_private_statistics(model))
+        proto, weights = skeleton(_with_exact_integer_sums(_with_private_statistics(model)))
         proto.ir_version = min(proto.ir_version, _NEWEST_SAFE_IR)
         for entry in proto.opset_import:
             # ONNX runs ahead of its runtime. An operator that is new since then still fails by name.
@@ -96,6 +104,39 @@ def _with_private_statistics(source: Model) -> Model:
         for node in graph.nodes:
             for slot in (3, 4) if updates(node) else ():  # an Identity, or a product with 1, would make no copy
                 node.inputs[slot] = builder.add("Neg", [builder.add("Neg", [node.inputs[slot]], "negated")], "private")
+            nodes += [*builder.take(), node]
+        graph.nodes = nodes
+    return model
+
+
+def _with_exact_integer_sums(source: Model) -> Model:
+    """Without VNNI, the uint8-by-int8 kernels saturate. The uint8-by-uint8 ones do not.
+
+    The session entry x64quantprecision is meant for this, but it needs the optimizer and breaks int8-by-int8 nodes.
+    """
+
+    def saturates(node: Node) -> bool:
+        if node.op not in _INTEGER_PRODUCTS:
+            return False
+        own_zero, weight, _ = _INTEGER_PRODUCTS[node.op]
+        activation = node.operand(own_zero) or node.inputs[0]
+        return bool(node.inputs[weight].dtype == np.int8 and activation.dtype != np.int8)
+
+    def unsigned(tensor: gs.Tensor | None) -> gs.Tensor:
+        if tensor is None or isinstance(tensor, gs.Constant):
+            values = np.int8(0) if tensor is None else tensor.values
+            return builder.constant("unsigned", values.view(np.uint8) ^ np.uint8(128))
+        wide = builder.compute("Add", [builder.cast(tensor, builder.variable("signed", FP32)), 128.0], "unsigned")
+        return builder.cast(wide, builder.variable("unsigned", np.dtype(np.uint8)))
+
+    if not any(map(saturates, source.nodes())):
+        return source
+    builder = Builder(model := source.copy())
+    for graph in model.graphs():
+        nodes = []
+        for node in graph.nodes:
+            for slot in _INTEGER_PRODUCTS[node.op][1:] if saturates(node) else ():
+                node.set_operand(slot, unsigned(node.operand(slot)))
             nodes += [*builder.take(), node]
         graph.nodes = nodes
     return model
