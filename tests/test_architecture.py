@@ -7,19 +7,24 @@ import trtamp
 
 PACKAGE = Path(trtamp.__file__).parent
 TIERS = [
-    "errors numerics progress files documents parallel tensorrt_cache",
-    "graph plan ranges data",
-    "passes edits planning lowering simulation",
-    "runtime calibration refinement",
-    "comparison",
-    "search reporting debugging conversions",
-    "serving",
-    "pipeline qat",
+    "errors",
+    "files parallel progress",
+    "lazy_arrays numerics train_options",
+    "artifacts",
+    "graph",
+    "data",
+    "passes planning lowering runtime",
+    "verification",
+    "ptq reporting serving",
+    "conversions debugging",
+    "compiler",
+    "qat",
+    "api",
     "polygraphy",
-    "cli __init__ __main__",
+    "cli",
+    "__init__ __main__",
 ]
 TIER = {name: index for index, names in enumerate(TIERS) for name in names.split()}
-INDEPENDENT = {2, 3}
 
 
 def imports():
@@ -34,11 +39,7 @@ def imports():
 
 def test_imports_point_only_to_earlier_tiers():
     edges = {(unit, module.split(".")[1]) for unit, module in imports() if module.startswith("trtamp.")}
-    wrong = {
-        (unit, target)
-        for unit, target in edges
-        if unit != target and (TIER[target] > TIER[unit] or (TIER[target] == TIER[unit] and TIER[unit] in INDEPENDENT))
-    }
+    wrong = {(unit, target) for unit, target in edges if unit != target and TIER[target] >= TIER[unit]}
     assert edges and not wrong
 
 

@@ -18,21 +18,21 @@ from polygraphy.comparator import RunResults
 from polygraphy.json import to_json
 
 import trtamp
-from trtamp.comparison.tolerance import parse_tolerance
+from trtamp.artifacts.calibration import Calibration
+from trtamp.artifacts.calibration_cache import read_cache, write_cache
+from trtamp.artifacts.manifest import Manifest
+from trtamp.artifacts.plan import Plan
 from trtamp.data.decoding import Decoding
 from trtamp.data.labels import read_labels
-from trtamp.data.polygraphy_files import read_saved_outputs
-from trtamp.data.preprocessing import parse_preprocessing
 from trtamp.data.profiles import from_trtexec, parse_profiles
+from trtamp.data.readers.image_transforms import parse_preprocessing
+from trtamp.data.readers.polygraphy_json import read_saved_outputs
 from trtamp.data.samples import read_samples
-from trtamp.graph.loading import load_model
+from trtamp.graph.load import load_model
 from trtamp.graph.model import Variable
 from trtamp.graph.pins import parse_pins, resolve_pins
-from trtamp.plan import Plan
-from trtamp.ranges import Calibration
-from trtamp.reporting.manifest import Manifest
-from trtamp.runtime.layers import parse_layers
-from trtamp.tensorrt_cache import read_cache, write_cache
+from trtamp.runtime.engine_layers import parse_layers
+from trtamp.verification.tolerance import parse_tolerance
 
 many = settings(max_examples=100)
 refusable = suppress(trtamp.InputError)

@@ -9,27 +9,27 @@ from typing import TYPE_CHECKING, Any
 from trtamp.errors import BuildError, InputError, MachineError, ToleranceError, TrtampError
 
 if TYPE_CHECKING:
-    from trtamp.calibration.observing import Collector
-    from trtamp.pipeline.benchmarking import bench
-    from trtamp.pipeline.building import build
-    from trtamp.pipeline.calibrating import calibrate
-    from trtamp.pipeline.comparing import compare
-    from trtamp.pipeline.compiling import compile
-    from trtamp.pipeline.converting import convert
-    from trtamp.pipeline.debugging import debug
-    from trtamp.pipeline.demonstrating import demo
-    from trtamp.pipeline.diagnosing import doctor
-    from trtamp.pipeline.exporting import export_triton
-    from trtamp.pipeline.finetuning import finetune
-    from trtamp.pipeline.inspecting import inspect
-    from trtamp.pipeline.options import CompileOptions
-    from trtamp.pipeline.plugging import build_plugins
-    from trtamp.pipeline.running import run
-    from trtamp.plan import Plan
+    from trtamp.api.bench import bench
+    from trtamp.api.build_plugins import build_plugins
+    from trtamp.api.calibrate import calibrate
+    from trtamp.api.compare import compare
+    from trtamp.api.debug import debug
+    from trtamp.api.demo import demo
+    from trtamp.api.doctor import doctor
+    from trtamp.api.export_triton import export_triton
+    from trtamp.api.finetune import finetune
+    from trtamp.api.inspect import inspect
+    from trtamp.api.run import run
+    from trtamp.artifacts.calibration import Calibration
+    from trtamp.artifacts.plan import Plan
+    from trtamp.compiler.build import build
+    from trtamp.compiler.driver import compile
+    from trtamp.compiler.options import CompileOptions
+    from trtamp.conversions.driver import convert
     from trtamp.planning.policy import OpLists
     from trtamp.progress import Progress
-    from trtamp.ranges import Calibration
-    from trtamp.reporting.folder import Result
+    from trtamp.ptq.observe import Collector
+    from trtamp.reporting.result import Result
     from trtamp.serving.engine import Engine
 
 __version__ = "0.1.0"
@@ -69,28 +69,28 @@ __all__ = [
 
 # Loaded on first use, so that `import trtamp` and `trtamp --help` are instant.
 _HOMES = {
-    "Calibration": "ranges",
-    "Collector": "calibration.observing",
-    "CompileOptions": "pipeline.options",
+    "Calibration": "artifacts.calibration",
+    "Collector": "ptq.observe",
+    "CompileOptions": "compiler.options",
     "OpLists": "planning.policy",
-    "Plan": "plan",
+    "Plan": "artifacts.plan",
     "Progress": "progress",
-    "Result": "reporting.folder",
-    "build": "pipeline.building",
-    "build_plugins": "pipeline.plugging",
-    "calibrate": "pipeline.calibrating",
-    "compile": "pipeline.compiling",
-    "demo": "pipeline.demonstrating",
-    "doctor": "pipeline.diagnosing",
-    "inspect": "pipeline.inspecting",
+    "Result": "reporting.result",
+    "build": "compiler.build",
+    "build_plugins": "api.build_plugins",
+    "calibrate": "api.calibrate",
+    "compile": "compiler.driver",
+    "demo": "api.demo",
+    "doctor": "api.doctor",
+    "inspect": "api.inspect",
     "Engine": "serving.engine",
-    "run": "pipeline.running",
-    "bench": "pipeline.benchmarking",
-    "export_triton": "pipeline.exporting",
-    "convert": "pipeline.converting",
-    "finetune": "pipeline.finetuning",
-    "compare": "pipeline.comparing",
-    "debug": "pipeline.debugging",
+    "run": "api.run",
+    "bench": "api.bench",
+    "export_triton": "api.export_triton",
+    "convert": "conversions.driver",
+    "finetune": "api.finetune",
+    "compare": "api.compare",
+    "debug": "api.debug",
 }
 
 

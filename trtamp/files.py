@@ -20,6 +20,8 @@ from trtamp.errors import InputError, MachineError
 
 PathLike = str | os.PathLike[str]
 
+HUB = "hf://"
+
 _ABANDONED_AFTER = 24 * 3600
 
 
@@ -112,3 +114,8 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def input_files(*sources: object) -> tuple[Path, ...]:
+    paths = [each for each in sources if isinstance(each, str | os.PathLike) and not str(each).startswith(HUB)]
+    return tuple(Path(each).resolve() for each in paths)

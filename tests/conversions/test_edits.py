@@ -24,7 +24,7 @@ from kit import (
 import trtamp
 from trtamp import InputError, conversions
 from trtamp.cli import main
-from trtamp.graph.loading import load_model
+from trtamp.graph.load import load_model
 from trtamp.graph.sparsity import has_sparse_layers
 
 STATISTICS = "gain, offset, mean, variance"

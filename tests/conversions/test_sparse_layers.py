@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from kit import convert, model, noise, normal, weight
 
-from trtamp.graph.loading import load_model
+from trtamp.graph.load import load_model
 from trtamp.graph.sparsity import has_sparse_layers, is_sparse, strongest_pairs
 
 LAYERS = {

@@ -7,7 +7,7 @@ from kit import convert, mlp, model, normal, weight
 
 import trtamp
 from trtamp.data.samples import read_samples
-from trtamp.graph.loading import load_model
+from trtamp.graph.load import load_model
 
 
 def scales(source, data, **options):

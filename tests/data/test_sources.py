@@ -11,7 +11,7 @@ from polygraphy.json import save_json
 
 import trtamp
 from trtamp.data.labels import read_labels
-from trtamp.data.polygraphy_files import read_saved_outputs
+from trtamp.data.readers.polygraphy_json import read_saved_outputs
 from trtamp.data.samples import read_samples
 from trtamp.graph.model import Variable
 

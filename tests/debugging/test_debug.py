@@ -12,11 +12,11 @@ from onnx import numpy_helper
 
 import trtamp
 from trtamp.cli import main
-from trtamp.comparison.verifier import Verifier
 from trtamp.data.samples import read_samples
-from trtamp.debugging import tracing
-from trtamp.debugging.bisecting import first_departure
-from trtamp.graph.loading import load_model
+from trtamp.debugging.bisect_engine import first_departure
+from trtamp.graph.load import load_model
+from trtamp.verification.layerwise import trace
+from trtamp.verification.verifier import Verifier
 
 LAYERS = ["first", "second", "third", "fourth"]
 
@@ -119,7 +119,7 @@ def test_later_layers_inherit_the_error_and_add_little(compiled):
 def test_windows_change_no_figure(compiled, monkeypatch):
     source, data, result = compiled
     whole = trtamp.debug(source, result, data, samples=8).layers
-    monkeypatch.setattr(tracing, "WINDOW_BYTES", 200)
+    monkeypatch.setattr(trace, "WINDOW_BYTES", 200)
     assert trtamp.debug(source, result, data, samples=8).layers == whole
 
 

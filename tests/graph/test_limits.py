@@ -8,8 +8,8 @@ from kit import convert, model
 from onnx import helper
 
 import trtamp
-from trtamp.graph.loading import load_model
-from trtamp.passes.constants import fold_constants
+from trtamp.graph.load import load_model
+from trtamp.passes.fold_constants import fold_constants
 
 
 def nested(depth):

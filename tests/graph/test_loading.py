@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from kit import convert, interface, mlp, model, noise, normal, ops, run, sqnr, types, weight, worst_db
 
 import trtamp
-from trtamp.graph import exporter, session
-from trtamp.simulation import widening
+from trtamp.graph import exporter, ort_session
+from trtamp.verification import emulate
 
 
 def test_metadata_and_doc_strings_survive(low):
@@ -166,7 +166,7 @@ def test_external_data_may_not_leave_the_models_folder(tmp_path, route):
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_a_large_model_is_written_with_external_data(tmp_path, monkeypatch, precision):
-    for module, limit in ((exporter, "LARGEST_INLINE_MODEL"), (session, "LARGE_MODEL"), (widening, "LARGE_MODEL")):
+    for module, limit in ((exporter, "LARGEST_INLINE_MODEL"), (ort_session, "LARGE_MODEL"), (emulate, "LARGE_MODEL")):
         monkeypatch.setattr(module, limit, 1000)
     source = model("(float[N,128] x) => (float[N,128] y) { y = MatMul(x, a) }", a=weight(128, 128))
     data = noise(source)

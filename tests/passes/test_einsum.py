@@ -6,7 +6,7 @@ from kit import convert, model, noise, normal, ops, run, sqnr, types
 
 import trtamp
 from trtamp.graph.exporter import save_model
-from trtamp.graph.loading import load_model
+from trtamp.graph.load import load_model
 from trtamp.passes.einsum import einsums_to_matmuls
 
 SIZES = dict(zip("abcdef", (2, 3, 4, 5, 2, 3), strict=True))

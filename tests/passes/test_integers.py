@@ -7,8 +7,8 @@ from kit import convert, model, noise, normal, random, run, sqnr, weight
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
-from trtamp.graph.loading import load_model
-from trtamp.graph.session import Session
+from trtamp.graph.load import load_model
+from trtamp.graph.ort_session import Session
 
 RTX = {"engine": True, "backend": "rtx", "gpu": "sm89"}
 

@@ -24,7 +24,7 @@ from kit import (
 )
 
 import trtamp
-from trtamp.graph.operators import OPERATORS, ROWS
+from trtamp.graph.op_table import OPERATORS, ROWS
 
 
 def by_class(source, low, **options):

@@ -10,8 +10,9 @@ import pytest
 from kit import convert, mlp, model, noise
 
 import trtamp
+from trtamp.artifacts.manifest import PLUGIN_LIBRARY
 from trtamp.runtime import targets
-from trtamp.runtime.plugin_library import INCLUDE_VARIABLE, LIBRARY, find_nvcc
+from trtamp.runtime.plugin_library import INCLUDE_VARIABLE, find_nvcc
 
 INCLUDE = os.environ.get(INCLUDE_VARIABLE)
 needs_headers = pytest.mark.skipif(
@@ -40,8 +41,8 @@ def test_the_classes_create_type_shape_serialize_and_clone(library, tmp_path):
 def test_the_library_is_cached_and_lies_beside_the_model(library, tmp_path):
     assert not library.cached and trtamp.build_plugins(INCLUDE).cached
     result = convert(mlp(), "int8", calibrator="dynamic", plugins=True, include=INCLUDE, output=tmp_path)
-    assert (tmp_path / LIBRARY).read_bytes() == library.path.read_bytes()
-    assert LIBRARY in result.manifest.files and "--staticPlugins" in result.summary()
+    assert (tmp_path / PLUGIN_LIBRARY).read_bytes() == library.path.read_bytes()
+    assert PLUGIN_LIBRARY in result.manifest.files and "--staticPlugins" in result.summary()
 
 
 @pytest.fixture
@@ -93,7 +94,7 @@ def test_tensorrt_builds_an_engine_with_the_plugins(library):
     result = convert(
         source, "int8", data=noise(source), calibrator="dynamic", plugins=True, include=INCLUDE, engine=True
     )
-    assert result.engine and LIBRARY in result.manifest.files
+    assert result.engine and PLUGIN_LIBRARY in result.manifest.files
 
 
 def test_missing_or_old_headers_are_named(tmp_path):

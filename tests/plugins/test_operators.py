@@ -6,9 +6,9 @@ from kit import casts, convert, convnet, model, noise, normal, ops, random, run,
 
 import trtamp
 from trtamp import numerics
-from trtamp.graph.loading import load_model
+from trtamp.graph.load import load_model
 from trtamp.runtime.plugin_library import INCLUDE_VARIABLE
-from trtamp.simulation.runner import SimulatorRunner
+from trtamp.verification.simulator import SimulatorRunner
 
 RTX = {"engine": True, "backend": "rtx", "gpu": "sm89"}
 

@@ -11,7 +11,7 @@ from kit import convnet, mlp, model, noise, normal, run, sqnr, standardised, typ
 import trtamp
 from trtamp import InputError, MachineError, ToleranceError
 from trtamp.cli import main
-from trtamp.graph.loading import load_model
+from trtamp.graph.load import load_model
 from trtamp.graph.sparsity import has_sparse_layers
 
 

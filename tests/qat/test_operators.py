@@ -9,12 +9,12 @@ from kit import model, normal, run
 torch = pytest.importorskip("torch")
 
 from trtamp import InputError, numerics  # noqa: E402
-from trtamp.graph.loading import load_model  # noqa: E402
-from trtamp.qat.augmenting import augmented  # noqa: E402
+from trtamp.graph.load import load_model  # noqa: E402
+from trtamp.qat.augment import augmented  # noqa: E402
+from trtamp.qat.fake_quant import Grid, fake_quantize  # noqa: E402
 from trtamp.qat.network import run_node  # noqa: E402
 from trtamp.qat.operators import OPERATORS  # noqa: E402
 from trtamp.qat.operators.arithmetic import as_tensor  # noqa: E402
-from trtamp.qat.rounding import Grid, fake_quantize  # noqa: E402
 
 INT8 = Grid(-128, 127)
 

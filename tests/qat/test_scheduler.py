@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 
 from trtamp import qat  # noqa: E402
 from trtamp.qat import Config, Scheduler, State  # noqa: E402
-from trtamp.qat.recorders import Recorder  # noqa: E402
+from trtamp.qat.observers import Recorder  # noqa: E402
 
 EVERY_LAYER = {"skip_inputs_layers": (), "skip_outputs_layers": ()}
 

@@ -14,7 +14,7 @@ from trtamp.runtime.execution import DTYPES
 
 # For each package, how the source spells one of its objects, and that object's class.
 TENSORRT = {
-    "child execution library": {
+    "builder_process execution trt_library": {
         r"(self\.)?(_?library\.)?trt": "",
         r"(self\.)?engine": "ICudaEngine",
         r"(self\._)?context": "IExecutionContext",
@@ -27,7 +27,7 @@ TENSORRT = {
     }
 }
 PYCUDA = {
-    "gpu lane": {
+    "gpu stream_slot": {
         r"(self\._?)?(gpu\.)?cuda": "",
         "device": "Device",
         r"self\._context": "Context",

@@ -17,7 +17,7 @@ from trtamp.runtime import kernel_cache
 from trtamp.runtime.device_arrays import device_array, from_capsule
 from trtamp.runtime.execution import LoadedEngine, RefusedEngine, output_allocator
 from trtamp.runtime.gpu import grown
-from trtamp.runtime.library import open_library
+from trtamp.runtime.trt_library import open_library
 
 TYPES = st.sampled_from(["float32", "float16", "int64", "int8", "uint8", "bool"])
 

@@ -9,14 +9,11 @@ import pytest
 from kit import convert, mlp
 
 from trtamp import Engine, InputError, MachineError
-from trtamp.reporting import folder as written
-from trtamp.reporting.manifest import Manifest
-from trtamp.runtime import plugin_library, targets
-from trtamp.runtime.building import EngineInfo
-from trtamp.serving import bundle
-from trtamp.serving.bundle import Built, Bundle, Contents
-from trtamp.serving.on_gpu import explain_refusal
-from trtamp.serving.plan_header import PlanHeader, read_header
+from trtamp.artifacts.manifest import EngineInfo
+from trtamp.runtime import targets
+from trtamp.serving.bundle import Bundle, require_gpu, require_version
+from trtamp.serving.engine_header import PlanHeader, read_header
+from trtamp.serving.gpu_backend import explain_refusal
 
 pytestmark = pytest.mark.rtx
 
@@ -29,13 +26,6 @@ def result():
 @pytest.fixture
 def folder(result, tmp_path):
     return result.save(tmp_path / "out")
-
-
-def test_serving_reads_what_the_compiler_writes():
-    assert Contents.version == Manifest.version and Contents.model_fields.keys() <= Manifest.model_fields.keys()
-    assert Built.model_fields.keys() <= EngineInfo.model_fields.keys()
-    ours = (bundle.MODEL, bundle.ENGINE, bundle.MANIFEST, bundle.OWN_PLUGINS)
-    assert ours == (written.MODEL, written.ENGINE, written.MANIFEST, plugin_library.LIBRARY)
 
 
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="a GPU is present")
@@ -109,19 +99,21 @@ def test_another_version_or_runtime_is_named(folder, edit_engine):
 )
 def test_which_versions_load_an_engine(installed, plain, compatible):
     for flag, loads in ((False, plain), (True, compatible)):
-        built = Built(backend="tensorrt", version="10.9.0.34", gpus=("sm89",), version_compatible=flag)
-        assert passes(built.require_version, installed) == loads
+        built = EngineInfo(
+            bytes=1, layers=(), backend="tensorrt", version="10.9.0.34", gpus=("sm89",), version_compatible=flag
+        )
+        assert passes(require_version, built, installed) == loads
 
 
 def test_which_gpus_load_an_engine():
-    built = Built(backend="tensorrt", version="10.9.0", gpus=("sm86",))
-    assert [passes(built.require_gpu, "GPU", each) for each in (75, 86, 90)] == [False, True, False]
-    assert [passes(built.replace(hardware_compatible=True).require_gpu, "GPU", each) for each in (75, 90)] == [
+    built = EngineInfo(bytes=1, layers=(), backend="tensorrt", version="10.9.0", gpus=("sm86",))
+    assert [passes(require_gpu, built, "GPU", each) for each in (75, 86, 90)] == [False, True, False]
+    assert [passes(require_gpu, built.replace(hardware_compatible=True), "GPU", each) for each in (75, 90)] == [
         False,
         True,
     ]
     with pytest.raises(MachineError, match=r"built for sm86, and this H100 is sm90.*trtamp build"):
-        built.require_gpu("H100", 90)
+        require_gpu(built, "H100", 90)
 
 
 def passes(check, *arguments):

@@ -258,7 +258,7 @@ def test_a_custom_operator_with_no_implementation_is_named(compiled):
 
 def test_neither_kind_of_engine_imports_the_compiler(compiled):
     code = (
-        "import sys, trtamp.serving.engine as e, trtamp.serving.on_gpu; before = set(sys.modules);"
+        "import sys, trtamp.serving.engine as e, trtamp.serving.gpu_backend; before = set(sys.modules);"
         "e.Engine(sys.argv[1], simulate=True);"
         "print({'onnx', 'onnxruntime'} & before, {'polygraphy', 'numba', 'tensorrt_rtx', 'cuda', 'jinja2'} & "
         "set(sys.modules))"

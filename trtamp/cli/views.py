@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from trtamp.reporting.manifest import Manifest
+from trtamp.artifacts.manifest import Manifest
 from trtamp.reporting.summary import Row, as_table, as_text, size_text, summary_rows
 from trtamp.runtime.targets import TITLES
 

@@ -10,16 +10,16 @@ from functools import partial
 
 import numpy as np
 
+from trtamp.conversions import batch_size, channel_order, prune_weights, remove_nodes
 from trtamp.conversions.conversion import Case, Conversion
-from trtamp.edits import layout, pruning, rebatching, removing
 from trtamp.errors import InputError, listed, require_choice
-from trtamp.graph.inference import infer_types
+from trtamp.graph.edit import WEIGHTED
 from trtamp.graph.model import Model
-from trtamp.graph.rewiring import WEIGHTED
+from trtamp.graph.shape_inference import infer_types
 from trtamp.passes.batch_norm import fold_batch_norms
 from trtamp.passes.batch_norm_forms import fuse_batch_norms, self_fold_batch_norms, unfuse_batch_norms
 from trtamp.passes.batch_norm_forward import fold_batch_norms_forward
-from trtamp.passes.constants import fold_constants
+from trtamp.passes.fold_constants import fold_constants
 
 TWO_OF_FOUR = "2:4"
 MAX_BATCH = 2**31 - 1
@@ -66,13 +66,13 @@ def unfuse_bn() -> Conversion:
 
 def to_test_mode() -> Conversion:
     """BatchNormalization uses its stored statistics, and Dropout goes."""
-    return Conversion("switch to test mode", removing.switch_to_test_mode, keeps_values=False)
+    return Conversion("switch to test mode", remove_nodes.switch_to_test_mode, keeps_values=False)
 
 
 def remove(operators: Names) -> Conversion:
     """Bypass every node of these operators."""
     names = _as_tuple(operators)
-    return Conversion(f"remove {', '.join(names)}", partial(removing.remove_operators, operators=names), False)
+    return Conversion(f"remove {', '.join(names)}", partial(remove_nodes.remove_operators, operators=names), False)
 
 
 def channels_last(names: Names = ()) -> Conversion:
@@ -95,7 +95,7 @@ def rebatch(batch: int | str) -> Conversion:
         size = "batch" if text.lower() in ("-1", "dynamic") else text
     else:
         raise InputError(f"Cannot read --batch {batch!r}. Give a size from 1 to {MAX_BATCH}, or 'dynamic'.")
-    edit = partial(rebatching.rebatch, batch=size)
+    edit = partial(batch_size.rebatch, batch=size)
     conversion = Conversion(f"change the batch to {size!r}", edit, adapt=_rebatched)
     return replace(conversion, miniature=replace(conversion, edit=partial(edit, batch=_CHECKED_BATCH)))
 
@@ -107,7 +107,7 @@ def prune(threshold: float | str, operators: Names = ()) -> Conversion:
         require_choice("operator to prune", kind, WEIGHTED)
     if str(threshold).strip() == TWO_OF_FOUR:
         return Conversion(
-            "prune layers to 2:4", _on_weights(partial(pruning.prune_two_of_four, operators=kinds)), False
+            "prune layers to 2:4", _on_weights(partial(prune_weights.prune_two_of_four, operators=kinds)), False
         )
     try:
         limit = float(threshold)
@@ -115,7 +115,7 @@ def prune(threshold: float | str, operators: Names = ()) -> Conversion:
         limit = math.nan
     if not 0 <= limit < math.inf:
         raise InputError(f"Cannot read --prune {threshold!r}. Give a threshold of zero or more, or {TWO_OF_FOUR}.")
-    edit = partial(pruning.prune_channels, threshold=limit, operators=kinds)
+    edit = partial(prune_weights.prune_channels, threshold=limit, operators=kinds)
     return Conversion("prune channels", _on_weights(edit), keeps_values=False)
 
 
@@ -139,21 +139,21 @@ def _on_weights(edit: Callable[[Model], int]) -> Callable[[Model], int]:
 
 def _layout(last: bool, names: Collection[str]) -> Conversion:
     def adapt(before: Model, after: Model, cases: Sequence[Case]) -> list[Case]:
-        moved = layout.images_to_move(before, last, names)
+        moved = channel_order.images_to_move(before, last, names)
 
         def turned(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-            orders = {name: layout.permutation(arrays[name].ndim, last) for name in moved if name in arrays}
+            orders = {name: channel_order.permutation(arrays[name].ndim, last) for name in moved if name in arrays}
             return {**arrays, **{name: arrays[name].transpose(order).copy() for name, order in orders.items()}}
 
         return [Case(turned(each.feed), turned(each.outputs)) for each in cases]
 
-    edit = partial(layout.move_channels, last=last, names=names)
+    edit = partial(channel_order.move_channels, last=last, names=names)
     return Conversion(f"put channels {'last' if last else 'first'}", edit, adapt=adapt)
 
 
 def _rebatched(before: Model, after: Model, cases: Sequence[Case]) -> list[Case]:
     """Samples must not affect each other, so a new batch of them gives the outputs that each gave before."""
-    names, new = [each.name for each in rebatching.batched(before)], rebatching.batched(after)[0].shape[0]
+    names, new = [each.name for each in batch_size.batched(before)], batch_size.batched(after)[0].shape[0]
     count, first = new if isinstance(new, int) else _CHECKED_BATCH, cases[0]
     if count > _MOST_CHECKED:
         return []

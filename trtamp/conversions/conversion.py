@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtamp.documents import Record
+from trtamp.artifacts.document import Record
 from trtamp.graph.model import Model
 
 

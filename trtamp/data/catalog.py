@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtamp.data.layout import Table
+from trtamp.data.batch_layout import Table
 
 LABEL_NAMES = ("label", "labels", "class", "class_id", "target", "y")
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from trtamp.data.catalog import LABEL_NAMES, Catalog
-from trtamp.data.listing import stem_of, suffix_of
-from trtamp.data.sheets import Row, Sheet, is_number, plain_name, read_lines, read_sheet
+from trtamp.data.readers.listing import stem_of, suffix_of
+from trtamp.data.readers.tables import Row, Sheet, is_number, plain_name, read_lines, read_sheet
 from trtamp.errors import InputError, suggestion
 
 _LABEL_COLUMNS = (*LABEL_NAMES, "class_index", "label_id", "category")

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtamp.data.arrays import StoredArray, open_arrays
+from trtamp.data.batch_layout import Feed
 from trtamp.data.catalog import LABEL_NAMES, Catalog
 from trtamp.data.label_files import class_number, read_label_file
-from trtamp.data.layout import Feed
-from trtamp.data.listing import suffix_of
+from trtamp.data.readers.listing import suffix_of
 from trtamp.data.samples import Samples
 from trtamp.errors import InputError, listed, one_line
+from trtamp.lazy_arrays import StoredArray, open_arrays
 
 Run = Callable[[Feed], Sequence[Any]]
 """Gives the FP32 model's outputs."""

@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from trtamp.data.layout import Feed, batched_inputs, declared_text, fits
+from trtamp.artifacts.shapes import Profile, SeenShapes, Shape, ShapeRange, ShapeValues, shape_text
+from trtamp.data.batch_layout import Feed, batched_inputs, declared_text, fits
+from trtamp.data.samples import Samples
 from trtamp.errors import InputError, listed, suggestion
 from trtamp.graph.limits import MAX_ELEMENTS
-from trtamp.graph.model import Variable
-from trtamp.plan import Profile, Shape, ShapeRange, shape_text
-from trtamp.ranges import SeenShapes
+from trtamp.graph.model import Model, Variable
 
 ShapeSpecs = str | Iterable[str] | Mapping[str, Any]
 DEFAULT_BATCHES = (1, 8, 32)
 
 _SHAPE = r"(?:scalar|\d{1,9}(?:\s*[xX\u00d7]\s*\d{1,9})*)"
+_MOST_SHAPE_VALUES = 8
 Axis = tuple[str, int]
 
 
@@ -182,3 +183,27 @@ def shapes_text(shapes: Any) -> str:
         return ",".join(map(shape_text, shapes if len(shapes) and np.ndim(shapes[0]) else [shapes]))
     except (TypeError, ValueError, LookupError):
         return repr(shapes)  # for the message
+
+
+def require_profiles(model: Model, profiles: Sequence[Profile]) -> None:
+    for variable in filter(is_dynamic, model.inputs):
+        if not profiles or any(variable.name not in profile for profile in profiles):
+            raise InputError(
+                f"An engine needs the range of sizes of the input {variable.name!r}, which is "
+                f"{declared_text(variable)}. Give --data, or --shape {variable.name}:MIN,OPT,MAX."
+            )
+
+
+def shape_values(model: Model, sets: Iterable[Samples]) -> dict[str, ShapeValues]:
+    """For each small integer input, which may set a shape."""
+    small = [
+        each.name
+        for each in model.inputs
+        if not is_dynamic(each)
+        and each.dtype.kind == "i"
+        and len(each.shape) < 2
+        and np.prod(each.shape) <= _MOST_SHAPE_VALUES
+    ]
+    rows = [{name: batch.feed[name].ravel() for name in small} for samples in sets if small for batch in samples]
+    columns = {name: np.stack([row[name] for row in rows]) for name in small if rows}
+    return {name: (each.min(0).tolist(), each[0].tolist(), each.max(0).tolist()) for name, each in columns.items()}

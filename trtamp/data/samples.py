@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from trtamp.artifacts.shapes import SeenShapes, Shape, merge_shapes
+from trtamp.data.batch_layout import Feed, Table, chained
 from trtamp.data.catalog import Catalog, Contents, evenly
 from trtamp.data.decoding import Decoding
-from trtamp.data.layout import Feed, Table, chained
-from trtamp.data.sources import open_data
+from trtamp.data.readers.detect import open_data
 from trtamp.errors import InputError
 from trtamp.files import PathLike
+from trtamp.graph.external_data import raw_bytes
 from trtamp.graph.model import Variable
-from trtamp.graph.weights import raw_bytes
 from trtamp.numerics import is_float
-from trtamp.plan import Shape
-from trtamp.ranges import SeenShapes, merge_shapes
 
 Data = PathLike | np.ndarray | Mapping[str, Any] | Iterable[Any]
 

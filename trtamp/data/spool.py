@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from trtamp.data.arrays import Header, StoredArray
 from trtamp.files import Scratch, writing
-from trtamp.graph.weights import raw_bytes
+from trtamp.graph.external_data import raw_bytes
+from trtamp.lazy_arrays import Header, StoredArray
 
 
 class Spool:

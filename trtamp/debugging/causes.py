@@ -9,11 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from trtamp.data.layout import Feed
-from trtamp.debugging.pairing import Pairing, varying
-from trtamp.debugging.statistics import Difference
-from trtamp.debugging.tracing import Tap, Trace, Tracer
-from trtamp.debugging.weights import stored_values
+from trtamp.data.batch_layout import Feed
+from trtamp.debugging.effective_weights import stored_values
 from trtamp.graph.model import Node, producer, redirect
 from trtamp.numerics import (
     FLOAT_NAMES,
@@ -26,6 +23,9 @@ from trtamp.numerics import (
     QUANTIZED_NAMES,
     peaks,
 )
+from trtamp.verification.layerwise.match_tensors import Pairing, varying
+from trtamp.verification.layerwise.tensor_stats import Difference
+from trtamp.verification.layerwise.trace import Tap, Trace, Tracer
 
 Cause = Literal[
     "overflow",

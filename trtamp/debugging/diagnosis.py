@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from trtamp.comparison.measures import EXACT_DB
-from trtamp.comparison.verifier import Verification
+from trtamp.artifacts.document import Record
+from trtamp.artifacts.verification import EXACT_DB, Verification
 from trtamp.debugging.causes import Cause
-from trtamp.debugging.pairing import Pairing
-from trtamp.debugging.statistics import TensorRow, judged
-from trtamp.debugging.tracing import Trace
-from trtamp.documents import Record
-from trtamp.graph.census import quantized_type, type_of
+from trtamp.graph.type_counts import quantized_type, type_of
 from trtamp.numerics import QUANTIZED_NAMES
+from trtamp.verification.layerwise.match_tensors import Pairing
+from trtamp.verification.layerwise.tensor_stats import TensorRow, judged
+from trtamp.verification.layerwise.trace import Trace
 
 
 class Suspect(Record):

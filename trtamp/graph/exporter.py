@@ -10,9 +10,9 @@ import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
 from trtamp.files import writing
+from trtamp.graph.external_data import is_packed, raw_bytes
 from trtamp.graph.model import Model, Node, Variable
-from trtamp.graph.weights import is_packed, raw_bytes
-from trtamp.graph.wire import write_model
+from trtamp.graph.protobuf_io import write_model
 
 LARGEST_INLINE_MODEL = 2**30
 """Half of protobuf's limit: other tools need three times an inline model's size in memory to read it."""

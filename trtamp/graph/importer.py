@@ -17,9 +17,9 @@ import onnx_graphsurgeon as gs
 from onnx import AttributeProto, helper, numpy_helper
 
 from trtamp.errors import InputError
+from trtamp.graph.external_data import WeightReader
 from trtamp.graph.limits import check_structure, require_bounded
 from trtamp.graph.model import Model, Names, Node, Variable, walk
-from trtamp.graph.weights import WeightReader
 
 Scope = ChainMap[str, gs.Tensor]
 Arguments = Mapping[str, AttributeProto]

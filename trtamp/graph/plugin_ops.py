@@ -9,8 +9,8 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtamp.errors import InputError
-from trtamp.graph.inference import infer_types
 from trtamp.graph.model import Builder, Model, Node, Variable
+from trtamp.graph.shape_inference import infer_types
 from trtamp.numerics import FLOAT_NAMES, FP32, INT8, INT8_MAX, multicast_type
 from trtamp.numerics.operators import check_requantize
 

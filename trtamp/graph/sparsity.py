@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtamp.graph.layers import Layer
 from trtamp.graph.model import Model, Node, producer
-from trtamp.graph.operators import output_axis
+from trtamp.graph.op_table import output_axis
+from trtamp.graph.weighted_layer import WeightedLayer
 from trtamp.numerics import FP32
 
 GROUP, KEPT = 4, 2
@@ -27,7 +27,7 @@ def has_sparse_layers(model: Model) -> bool:
     )
 
 
-def gains_from_sparsity(layer: Layer) -> bool:
+def gains_from_sparsity(layer: WeightedLayer) -> bool:
     """Sparse tensor cores take ungrouped layers, with inputs in sixteens and outputs in eights."""
     return layer.groups == 1 and layer.channels % 16 == 0 and layer.outputs % 8 == 0
 

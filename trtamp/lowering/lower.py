@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtamp.artifacts.plan import Decision, Plan
 from trtamp.graph.model import Builder, Model, Node, producer
 from trtamp.graph.plugin_ops import address_plugin_nodes, expand_plugin_nodes
-from trtamp.graph.signature import signature_of
-from trtamp.lowering.extras import add_extras
-from trtamp.lowering.forms import Form, Refined, Variants, form_of
+from trtamp.graph.type_constraints import signature_of
+from trtamp.lowering.epilogues import add_extras
 from trtamp.lowering.multicasts import join_casts
+from trtamp.lowering.tensor_variants import Form, Refined, Variants, form_of
 from trtamp.lowering.uint8 import confine_uint8
 from trtamp.numerics import FLOAT_NAMES, QUANTIZED, amp_cast
-from trtamp.plan import Decision, Plan
 
 
 def lower(source: Model, plan: Plan) -> Model:

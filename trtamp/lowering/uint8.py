@@ -7,7 +7,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtamp.graph.model import Builder, Model, Node
-from trtamp.graph.operators import Trait, has
+from trtamp.graph.op_table import Trait, has
 
 _UINT8, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 _WRAPS = {"Add", "Sub", "Mul"}

@@ -6,8 +6,7 @@ from collections.abc import Container, Iterator
 
 import numpy as np
 
-from trtamp.graph.model import Builder, Model, Node, producer
-from trtamp.graph.rewiring import (
+from trtamp.graph.edit import (
     WEIGHTED,
     drop_detached,
     hand_result_to_producer,
@@ -17,6 +16,7 @@ from trtamp.graph.rewiring import (
     over_weight,
     set_constant,
 )
+from trtamp.graph.model import Builder, Model, Node, producer
 from trtamp.numerics import FP32
 
 Affine = tuple[np.ndarray, np.ndarray]

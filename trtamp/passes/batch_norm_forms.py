@@ -7,8 +7,8 @@ from collections.abc import Container
 import onnx
 from onnx import helper
 
+from trtamp.graph.edit import detach, drop_detached, is_private, is_training
 from trtamp.graph.model import Builder, Model, Node
-from trtamp.graph.rewiring import detach, drop_detached, is_private, is_training
 from trtamp.numerics import along
 from trtamp.passes.batch_norm import constant_norms
 

@@ -8,9 +8,9 @@ from collections.abc import Container
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtamp.graph.layers import Layer
+from trtamp.graph.edit import bypass, drop_detached
 from trtamp.graph.model import Builder, Model, Node
-from trtamp.graph.rewiring import bypass, drop_detached
+from trtamp.graph.weighted_layer import WeightedLayer
 from trtamp.numerics import FP32
 from trtamp.passes.batch_norm import bias_of, constant_norms, has_constant_parameters, set_parameters
 
@@ -64,7 +64,7 @@ def _sums_channels(layer: Node, norm: Node, between: Node | None) -> bool:
         return False
     sizes = (norm.inputs[0].shape or [None, None])[1:]
     known = all(isinstance(size, int) for size in sizes)
-    return between is None or between.op == "Flatten" or (known and math.prod(sizes) == Layer(layer, 1).depth)
+    return between is None or between.op == "Flatten" or (known and math.prod(sizes) == WeightedLayer(layer, 1).depth)
 
 
 def _taps_are_even(layer: Node) -> bool:
@@ -90,7 +90,7 @@ def _folded(layer: Node, a: np.ndarray, c: np.ndarray) -> tuple[np.ndarray, np.n
         grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
         shift = np.einsum("giot,gi->go", grouped, c.reshape(groups, -1))
         return weight * a.astype(FP32).reshape(-1, *[1] * (weight.ndim - 1)), shift.ravel()
-    view = Layer(layer, 1)
+    view = WeightedLayer(layer, 1)
     # After a flattening, a channel's positions take the place of taps.
     matrix = view.matrix(weight).reshape(groups, view.outputs // groups, len(a) // groups, -1)
     shift = np.einsum("goct,gc->go", matrix, c.reshape(groups, -1))

@@ -8,10 +8,10 @@ import onnx.version_converter
 
 from trtamp.errors import InputError, one_line
 from trtamp.graph.exporter import skeleton
+from trtamp.graph.external_data import WeightReader
 from trtamp.graph.importer import import_model
-from trtamp.graph.inference import infer_types
 from trtamp.graph.model import Model, Names
-from trtamp.graph.weights import WeightReader
+from trtamp.graph.shape_inference import infer_types
 
 _SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 _PARKING = "trtamp.parked"  # the converter refuses a plugin in the standard domain

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from trtamp.artifacts.plan import Decision, Plan
 from trtamp.errors import InputError
-from trtamp.graph.census import quantized_type
 from trtamp.graph.model import KEEP_MARK, Node
 from trtamp.graph.pins import Pin, resolve_pins
+from trtamp.graph.type_counts import quantized_type
 from trtamp.numerics import DTYPES, FloatType
-from trtamp.plan import Decision, Plan
-from trtamp.planning.facts import Facts
-from trtamp.planning.listed import ListPolicy
-from trtamp.planning.measured import MeasuredPolicy
+from trtamp.planning.analysis import GraphAnalysis
+from trtamp.planning.fp16.bf16_clip import saturate_extremes
+from trtamp.planning.fp16.op_list_policy import ListPolicy
+from trtamp.planning.fp16.range_policy import MeasuredPolicy
 from trtamp.planning.policy import Policy
-from trtamp.planning.quantizing import Quantization
-from trtamp.planning.saturating import saturate_extremes
+from trtamp.planning.qdq.assign import Quantization
 
 Widened = Mapping[str, Decision]
 """By node name: the type that a search or TensorRT has asked for, and why. FP16 means only "not quantized"."""
@@ -25,31 +25,31 @@ class Planner:
     """Analyses a model once. `plan` is then cheap enough to call for each step of a search."""
 
     def __init__(
-        self, facts: Facts, blank: Plan, policy: Policy, pins: Sequence[Pin], quantization: Quantization
+        self, analysis: GraphAnalysis, blank: Plan, policy: Policy, pins: Sequence[Pin], quantization: Quantization
     ) -> None:
         """`blank` is a plan with everything but its nodes."""
-        self.facts, self.quantization, self._blank, self._policy = facts, quantization, blank, policy
+        self.analysis, self.quantization, self._blank, self._policy = analysis, quantization, blank, policy
         self._low: FloatType = next((kind for kind in DTYPES if kind == blank.precision), "fp16")
         self.pinned = self._pinned(pins)
         self._rules: MeasuredPolicy | ListPolicy | None = None
         if self._low != "fp32" and policy.level == "measured":
-            self._rules = MeasuredPolicy(facts, self._low)
+            self._rules = MeasuredPolicy(analysis, self._low)
         elif self._low != "fp32" and policy.level != "O0":
-            self._rules = ListPolicy(facts, self._low, policy, narrow_inputs=blank.io_type == self._low)
-        denied = {node for node in facts.signatures if node.kind in policy.deny}
+            self._rules = ListPolicy(analysis, self._low, policy, narrow_inputs=blank.io_type == self._low)
+        denied = {node for node in analysis.signatures if node.kind in policy.deny}
         self._barred = denied.union(self._rules.exact if self._rules else ())
 
     def plan(self, widened: Widened | None = None) -> Plan:
         wider = widened or {}
-        forced = {node: found for node in self.facts.signatures if (found := self._forced(node, wider))}
+        forced = {node: found for node in self.analysis.signatures if (found := self._forced(node, wider))}
         decisions = self._rules.decide(forced) if self._rules else forced
-        saturate_extremes(decisions, self.facts)
+        saturate_extremes(decisions, self.analysis)
         self.quantization.apply(decisions, lambda node: self.pinned.get(node) or wider.get(node.name), self._barred)
         return self._blank.replace(nodes={node.name: each.replace(op=node.kind) for node, each in decisions.items()})
 
     def _forced(self, node: Node, widened: Widened) -> Decision | None:
         """The node's float type, where no policy has a say."""
-        source_type, policy = self.facts.signatures[node].source_type, self._policy
+        source_type, policy = self.analysis.signatures[node].source_type, self._policy
         if node in self.pinned and not self.pinned[node].is_quantized:
             return self.pinned[node]
         if node.name in widened and widened[node.name].type == "fp32":
@@ -64,14 +64,14 @@ class Planner:
             wanted = Decision(type=self._low, reason=f"--allow {node.kind}")
         else:
             wanted = None
-        if obstacle := self.facts.obstacle(node, wanted.computes_in if wanted else self._low):
+        if obstacle := self.analysis.obstacle(node, wanted.computes_in if wanted else self._low):
             return Decision(type=source_type, reason=obstacle)
         return wanted
 
     def _pinned(self, pins: Sequence[Pin]) -> dict[Node, Decision]:
         pinned: dict[Node, Decision] = {}
-        for pin, nodes in resolve_pins(self.facts.model, pins):
-            obstacles = {node: self._obstacle(node, pin) for node in nodes if node in self.facts.signatures}
+        for pin, nodes in resolve_pins(self.analysis.model, pins):
+            obstacles = {node: self._obstacle(node, pin) for node in nodes if node in self.analysis.signatures}
             if obstacles and all(obstacles.values()) and pin.option != KEEP_MARK:
                 node, obstacle = next(iter(obstacles.items()))
                 raise InputError(
@@ -87,4 +87,4 @@ class Planner:
             return self.quantization.obstacle(node, pin.type)
         if quantized_type(node) and pin.option != KEEP_MARK:  # a mark sets the type of its sums
             return "the model's own Q/DQ nodes quantize it"
-        return self.facts.obstacle(node, decision.computes_in)
+        return self.analysis.obstacle(node, decision.computes_in)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from trtamp.errors import InputError, listed, require_choice, suggestion
-from trtamp.graph.operators import OPERATORS
+from trtamp.graph.op_table import OPERATORS
 
 LEVELS = ("measured", "classes", "O0", "OD", "O1", "O2")
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from polygraphy.backend.base import BaseLoader
 
+from trtamp.compiler.driver import compile
+from trtamp.data.batch_layout import Feed
 from trtamp.data.decoding import Decoding
-from trtamp.data.layout import Feed
 from trtamp.data.samples import Data
 from trtamp.files import PathLike
-from trtamp.graph.loading import ModelSource, load_model
-from trtamp.pipeline.compiling import compile
-from trtamp.pipeline.preparing import Inputs
-from trtamp.reporting.folder import Result
+from trtamp.graph.load import ModelSource, load_model
+from trtamp.reporting.result import Result
+from trtamp.verification.input_probe import InputProbe
 
 
 class CompiledModel(BaseLoader):
@@ -42,5 +42,5 @@ class DataFromFiles:
         self._model, self._data, self._limit, self._decoding = model, data, samples, Decoding(preprocess, tokenizer)
 
     def __iter__(self) -> Iterator[Feed]:
-        inputs = Inputs(load_model(self._model), self._decoding)
+        inputs = InputProbe(load_model(self._model), self._decoding)
         return (batch.feed for batch in inputs.tried(inputs.read(self._data, self._limit)))

@@ -14,7 +14,7 @@ from polygraphy.logger import G_LOGGER
 
 from trtamp.errors import TrtampError, printable
 from trtamp.numerics import BF16, FP32
-from trtamp.reporting.folder import Result
+from trtamp.reporting.result import Result
 from trtamp.serving.engine import Engine
 
 

@@ -11,20 +11,20 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp import numerics
+from trtamp.artifacts.calibration import Calibration
+from trtamp.artifacts.plan import Decision, Plan
 from trtamp.errors import InputError, listed
 from trtamp.files import Scratch
-from trtamp.graph.census import has_quantizers
-from trtamp.graph.layers import as_layer
-from trtamp.graph.loading import ModelSource
+from trtamp.graph.load import ModelSource
 from trtamp.graph.model import Builder, Model, Node
-from trtamp.graph.operators import is_heavy
+from trtamp.graph.op_table import is_heavy
 from trtamp.graph.sparsity import is_sparse, summed_axis
+from trtamp.graph.type_counts import has_quantizers
+from trtamp.graph.weighted_layer import as_layer
 from trtamp.numerics import FLOAT_NAMES, FP32, QUANTIZED
-from trtamp.plan import Decision, Plan
 from trtamp.qat.config import Config
 from trtamp.qat.gelu import fuse_gelus
 from trtamp.qat.operators import OPERATORS
-from trtamp.ranges import Calibration
 
 Place = tuple[str, int]
 """A node's name and one of its inputs."""
@@ -72,7 +72,7 @@ class Blueprint:
         return model
 
     def teacher(self) -> Model:
-        """The float model. Channel balancing is applied, so that its inner tensors match the network's."""
+        """The float model. Smoothing is applied, so that its inner tensors match the network's."""
         return self.edited(self.edits("values"))
 
     @cached_property

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trtamp.documents import Document
+from trtamp.artifacts.document import Document
 from trtamp.errors import InputError
 from trtamp.files import PathLike, reading, replacing
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from trtamp.errors import InputError, listed, require_choice, suggestion
-from trtamp.graph.operators import OPERATORS
+from trtamp.graph.op_table import OPERATORS
 from trtamp.numerics import PRECISIONS, Precision
-from trtamp.planning.placement import PLACEMENTS
-from trtamp.qat.recorders import RECORDERS
+from trtamp.planning.qdq.sites import PLACEMENTS
+from trtamp.qat.observers import RECORDERS
 
 POWERS_OF_TWO = ("CEIL", "ROUND", "FLOOR", "NOTROUND")
 ROUND_MODES = ("HALF_TO_EVEN", "HALF_AWAY_FROM_ZERO")

@@ -15,15 +15,15 @@ from torch import Tensor
 
 from trtamp import numerics
 from trtamp.errors import InputError, MachineError, listed, one_line
-from trtamp.graph.layers import weighted_layers
 from trtamp.graph.model import Node
 from trtamp.graph.sparsity import gains_from_sparsity, strongest_pairs, summed_axis
+from trtamp.graph.weighted_layer import weighted_layers
 from trtamp.numerics import FP16, FP32, QUANTIZED
 from trtamp.qat.blueprint import Blueprint, Place, parameter_places
+from trtamp.qat.fake_quant import Grid, fake_quantize
 from trtamp.qat.operators import OPERATORS
 from trtamp.qat.operators.arithmetic import as_tensor
 from trtamp.qat.quantizers import Quantizer, Weight
-from trtamp.qat.rounding import Grid, fake_quantize
 
 Operands = dict[tuple[str, Place], Tensor]
 """What the parameters come to, by role and place: each "constant", "factors" and activation's "scale"."""

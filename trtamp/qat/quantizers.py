@@ -9,9 +9,9 @@ from torch import Tensor
 from trtamp import numerics
 from trtamp.numerics import FP8, Format
 from trtamp.qat.config import Config
+from trtamp.qat.fake_quant import Grid
+from trtamp.qat.observers import Recorder
 from trtamp.qat.operators.arithmetic import as_tensor
-from trtamp.qat.recorders import Recorder
-from trtamp.qat.rounding import Grid
 
 
 class Quantizer(torch.nn.Module):

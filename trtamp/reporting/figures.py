@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from trtamp.comparison.measures import EXACT_DB
-from trtamp.plan import Plan
-from trtamp.refinement.findings import BINS, OCTAVES, Sketch
+from trtamp.artifacts.plan import Plan
+from trtamp.artifacts.refinement import BINS, OCTAVES, Sketch
+from trtamp.artifacts.verification import EXACT_DB
 
 WIDTH, HEIGHT = 1000, 180
 BAR_HEIGHT = 40
@@ -23,7 +23,7 @@ class QuantizedTensor:
     reader: str
     threshold: float
     sketch: Sketch
-    balanced: bool
+    smoothed: bool
 
     width = BINS + BINS * _OCTAVES_ABOVE // OCTAVES
 
@@ -41,7 +41,7 @@ class QuantizedTensor:
 
 @dataclass(frozen=True)
 class Figures:
-    work: Mapping[str, float] = field(default_factory=dict)
+    macs: Mapping[str, float] = field(default_factory=dict)
     """Multiply-adds by node."""
     errors: Mapping[str, float] = field(default_factory=dict)
     """The SQNR of some nodes' outputs."""

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import jinja2
 
+from trtamp.artifacts.manifest import Manifest
+from trtamp.artifacts.plan import Plan
 from trtamp.numerics import EIGHT_BIT, PRECISIONS
-from trtamp.plan import Plan
 from trtamp.reporting import figures as drawing
 from trtamp.reporting.figures import Figures
-from trtamp.reporting.manifest import Manifest
 from trtamp.reporting.summary import error_text, summary_rows, verdict
-from trtamp.search.refusals import run_in_float
+from trtamp.runtime.engine_layers import run_in_float
 
 _MOST_SKETCHES = 1000
 
@@ -36,7 +36,7 @@ def render_report(manifest: Manifest, plan: Plan | None, figures: Figures) -> st
     )
     nodes = _node_rows(manifest, plan, figures) if plan else []
     points, grid = drawing.curve(plan, figures.errors) if plan else ([], [])
-    strips = {"Nodes": dict.fromkeys(plan.nodes, 1.0), "Work": figures.work} if plan else {}
+    strips = {"Nodes": dict.fromkeys(plan.nodes, 1.0), "Work": figures.macs} if plan else {}
     return pages.get_template("report.html.jinja").render(
         manifest=manifest,
         verdict=verdict(manifest),
@@ -66,14 +66,14 @@ def _node_rows(manifest: Manifest, plan: Plan, figures: Figures) -> list[NodeRow
             else f"{'8-bit' if layer.eight_bit else layer.type or ''} {layer.kind}"
         )
         built |= dict.fromkeys(layer.nodes, text.replace("correlation", "conv").strip())
-    in_float, total = set(run_in_float(plan, manifest.engine)), sum(figures.work.values()) or 1
+    in_float, total = set(run_in_float(plan, manifest.engine)), sum(figures.macs.values()) or 1
     return [
         NodeRow(
             name,
             each.op,
             each.type,
             built.get(name, "folded away" if layers else ""),
-            figures.work[name] / total if name in figures.work else None,
+            figures.macs[name] / total if name in figures.macs else None,
             figures.errors.get(name),
             each.reason,
             name in in_float,

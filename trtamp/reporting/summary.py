@@ -5,12 +5,10 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterable, Sequence
 
-from trtamp.comparison.measures import EXACT_DB, OutputErrors
-from trtamp.comparison.verifier import Verification
+from trtamp.artifacts.manifest import PLUGIN_LIBRARY, GpuCheck, Manifest
+from trtamp.artifacts.shapes import shape_text
+from trtamp.artifacts.verification import EXACT_DB, OutputErrors, Verification
 from trtamp.errors import listed, printable
-from trtamp.plan import shape_text
-from trtamp.reporting.manifest import GpuCheck, Manifest
-from trtamp.runtime.plugin_library import LIBRARY
 from trtamp.runtime.targets import TITLES
 
 Row = tuple[str, str]
@@ -118,7 +116,7 @@ def size_text(count: int) -> str:
 def trtexec_line(manifest: Manifest) -> str:
     """The command that builds the engine, run in the output folder."""
     words = ["trtexec", "--onnx=model.onnx", "--saveEngine=model.engine", "--stronglyTyped", "--noTF32"]
-    words += [f"--staticPlugins=./{LIBRARY}"] * (LIBRARY in manifest.files)
+    words += [f"--staticPlugins=./{PLUGIN_LIBRARY}"] * (PLUGIN_LIBRARY in manifest.files)
     for index, profile in enumerate(filter(None, manifest.profiles)):
         words += [f"--profile={index}"] if len(manifest.profiles) > 1 else []
         names = {name: f"'{name}'" if ":" in name else name for name in profile}

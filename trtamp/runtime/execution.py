@@ -1,4 +1,4 @@
-"""A deserialized TensorRT engine, and its execution contexts as programs for lanes."""
+"""A deserialized TensorRT engine, and its execution contexts as programs for stream slots."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from trtamp.errors import InputError, MachineError
 from trtamp.numerics import BF16, FP8, FP16, FP32
 from trtamp.runtime.gpu import Buffer, Gpu
 from trtamp.runtime.kernel_cache import read_kernels, write_kernels
-from trtamp.runtime.lane import Lane, Port, Shape
-from trtamp.runtime.library import Library
+from trtamp.runtime.stream_slot import Port, Shape, StreamSlot
+from trtamp.runtime.trt_library import Library
 
 DTYPES: dict[str, np.dtype] = {
     **{"FLOAT": FP32, "HALF": FP16, "BF16": BF16, "FP8": FP8.dtype},
@@ -81,7 +81,7 @@ class LoadedEngine:
             self._kernels.deserialize(stored)
         self._config.set_runtime_cache(self._kernels)
 
-    def lane(self, graphs: bool) -> Lane:
+    def slot(self, graphs: bool) -> StreamSlot:
         self.library.take_error()
         context = self.engine.create_execution_context(*([] if self._config is None else [self._config]))
         if context is None:
@@ -89,14 +89,14 @@ class LoadedEngine:
                 f"{self.library.title} cannot make an execution context: {self.library.take_error()}. Free some GPU "
                 "memory, or use fewer contexts."
             )
-        return Lane(self.gpu, _Context(self, context), graphs and self._config is None)
+        return StreamSlot(self.gpu, _Context(self, context), graphs and self._config is None)
 
     def save_kernels(self, path: Path | None) -> None:
         if path and self._kernels is not None and (kernels := self._kernels.serialize()) is not None:
             write_kernels(path, bytes(kernels))
 
     def close(self) -> None:
-        """After its lanes. Each object goes before the one that made it."""
+        """After its stream slots. Each object goes before the one that made it."""
         self._kernels = None
         self._config = None
         self.engine = None

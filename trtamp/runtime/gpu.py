@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from trtamp.errors import InputError, MachineError, one_line
-from trtamp.runtime.child import find_gpu
+from trtamp.runtime.builder_process import find_gpu
 
 ALIGNMENT = 256
 """Of every address that TensorRT is given. CUDA's allocations have it."""

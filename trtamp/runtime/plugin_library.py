@@ -8,16 +8,17 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from trtamp.artifacts.manifest import PLUGIN_LIBRARY
 from trtamp.errors import InputError, MachineError, one_line
 from trtamp.files import PathLike, read_text, replacing
 from trtamp.runtime.targets import OLDEST_TENSORRT
 
-LIBRARY = "libtrtamp_plugins.so"
 INCLUDE_VARIABLE = "TENSORRT_INCLUDE_DIR"
 FLAGS = ("-std=c++17", "-O3", "--fmad=false", "-shared", "-Xcompiler", "-fPIC")
 
@@ -56,7 +57,7 @@ def build_library(include: PathLike | None = None, gpus: tuple[int, ...] = ()) -
     sources = sorted(each for each in SOURCES.iterdir() if each.suffix in (".cu", ".cuh", ".cpp", ".h"))
     for source in sources:
         key.update(source.read_bytes())
-    path = user_cache_path("trtamp") / "plugins" / f"{version}-{key.hexdigest()[:16]}" / LIBRARY
+    path = user_cache_path("trtamp") / "plugins" / f"{version}-{key.hexdigest()[:16]}" / PLUGIN_LIBRARY
     if not (cached := path.is_file()):
         with replacing(path) as draft:
             units = [str(each) for each in sources if each.suffix in (".cu", ".cpp")]
@@ -94,3 +95,10 @@ def _run(command: list[str], folder: Path) -> str:
             f"nvcc cannot build the plugins: {one_line(errors[0])}. Check the CUDA toolkit, its C++ compiler and --gpu."
         )
     return done.stdout
+
+
+def plugin_paths(libraries: Iterable[PathLike]) -> list[str]:
+    paths = list(map(os.path.abspath, libraries))
+    if missing := [path for path in paths if not os.path.isfile(path)]:
+        raise InputError(f"The plugin library '{missing[0]}' does not exist. Check the path.")
+    return paths

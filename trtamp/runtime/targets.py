@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from trtamp.errors import InputError, MachineError, one_line, require_choice
-from trtamp.runtime.child import find_gpu
-from trtamp.runtime.process import run_child
-from trtamp.runtime.settings import BuildSettings
+from trtamp.runtime.build_settings import BuildSettings
+from trtamp.runtime.builder_client import run_child
+from trtamp.runtime.builder_process import find_gpu
 
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}

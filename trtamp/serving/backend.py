@@ -8,8 +8,8 @@ from typing import Protocol
 
 import numpy as np
 
-from trtamp.runtime.lane import Request
-from trtamp.serving.contract import Contract
+from trtamp.runtime.stream_slot import Request
+from trtamp.serving.io_spec import IoSpec
 
 
 class Runner(Protocol):
@@ -19,7 +19,7 @@ class Runner(Protocol):
 @dataclass(frozen=True)
 class Backend:
     description: str
-    contract: Contract
+    io_spec: IoSpec
     runners: Iterable[Runner]
     """Each serves one call at a time."""
     order: Sequence[str]

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from trtamp.data.layout import Feed, batched_inputs
+from trtamp.artifacts.shapes import Profile
+from trtamp.data.batch_layout import Feed, batched_inputs
 from trtamp.data.profiles import resized
 from trtamp.errors import InputError
 from trtamp.graph.model import Variable
 from trtamp.numerics import is_float
-from trtamp.plan import Profile
-from trtamp.serving.contract import TensorSpec
 from trtamp.serving.engine import Engine
+from trtamp.serving.io_spec import TensorSpec
 
 _SAME_SHAPES, _OTHER_SHAPES = 1e-4, 0.2
 """Relative errors. Another batch size may take other kernels, whose roundings an 8-bit model makes much larger."""

@@ -8,85 +8,42 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar
 
 import numpy as np
-from pydantic import ConfigDict, Field
 
-from trtamp.documents import Document, Record
+from trtamp.artifacts.manifest import ENGINE, MANIFEST, MODEL, PLUGIN_LIBRARY, EngineInfo, Manifest, StoredFile
 from trtamp.errors import InputError, MachineError
 from trtamp.files import PathLike, digest_of, read_text, reading
-from trtamp.plan import Profile, ShapeValues
 from trtamp.runtime.targets import MODULES, OLDEST_COMPATIBLE_GPU, TITLES
-from trtamp.serving.contract import TensorSpec
-
-MODEL, WEIGHTS, ENGINE, MANIFEST = "model.onnx", "model.onnx.data", "model.engine", "manifest.json"
-OWN_PLUGINS = "libtrtamp_plugins.so"
-
-FileName = Annotated[str, Field(pattern=r"^[^/\\]+$")]
+from trtamp.serving.io_spec import TensorSpec
 
 
-class _Part(Record):
-    model_config = ConfigDict(extra="ignore")
-
-
-class Declared(_Part):
-    dtype: str
-    shape: tuple[int | str | None, ...] | None
-
-
-class Stored(_Part):
-    bytes: int
-    sha256: str
-
-
-class Built(_Part):
-    backend: Annotated[str, Field(pattern=f"^({'|'.join(MODULES)})$")]
-    version: str
-    gpus: tuple[str, ...]
-    version_compatible: bool = False
-    hardware_compatible: bool = False
-    plugins: tuple[FileName, ...] = ()
-    shape_values: dict[str, ShapeValues] = Field(default_factory=dict)
-
-    def require_version(self, installed: str) -> None:
-        built, found = (list(map(int, re.findall(r"\d+", each)[:3])) for each in (self.version, installed))
-        if found != built and not (self.version_compatible and found[:1] == built[:1] and found > built):
-            raise MachineError(
-                f"The engine was built with {TITLES[self.backend]} {self.version}, and {installed} is installed. Run "
-                f"`pip install {MODULES[self.backend].replace('_', '-')}=={self.version}`, or build it again here "
-                f"from the folder's {MODEL} with `trtamp build`."
-            )
-
-    def require_gpu(self, name: str, capability: int) -> None:
-        if f"sm{capability}" in self.gpus or (self.hardware_compatible and capability >= OLDEST_COMPATIBLE_GPU):
-            return
-        targets = "sm80 and later" if self.hardware_compatible else ", ".join(self.gpus)
+def require_version(built: EngineInfo, installed: str) -> None:
+    wanted, found = (list(map(int, re.findall(r"\d+", each)[:3])) for each in (built.version, installed))
+    if found != wanted and not (built.version_compatible and found[:1] == wanted[:1] and found > wanted):
         raise MachineError(
-            f"The engine was built for {targets}, and this {name} is sm{capability}. Build it again here from the "
-            f"folder's {MODEL} with `trtamp build`."
+            f"The engine was built with {TITLES[built.backend]} {built.version}, and {installed} is installed. Run "
+            f"`pip install {MODULES[built.backend].replace('_', '-')}=={built.version}`, or build it again here "
+            f"from the folder's {MODEL} with `trtamp build`."
         )
 
 
-class Contents(Document):
-    """The part of the manifest that serving reads. The whole one would import the compiler and ONNX Runtime."""
+def require_gpu(built: EngineInfo, name: str, capability: int) -> None:
+    if f"sm{capability}" in built.gpus or (built.hardware_compatible and capability >= OLDEST_COMPATIBLE_GPU):
+        return
+    targets = "sm80 and later" if built.hardware_compatible else ", ".join(built.gpus)
+    raise MachineError(
+        f"The engine was built for {targets}, and this {name} is sm{capability}. Build it again here from the "
+        f"folder's {MODEL} with `trtamp build`."
+    )
 
-    model_config = ConfigDict(extra="ignore")
-    kind: ClassVar[str] = "manifest"
 
-    failure: str | None = None
-    inputs: dict[str, Declared]
-    outputs: dict[str, Declared]
-    profiles: tuple[Profile, ...] = ()
-    engine: Built | None = None
-    files: dict[FileName, Stored]
-
-    def specs(self) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec]]:
-        inputs, outputs = (
-            {name: tensor_spec(name, each.dtype, each.shape) for name, each in side.items()}
-            for side in (self.inputs, self.outputs)
-        )
-        return inputs, outputs
+def tensor_specs(manifest: Manifest) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec]]:
+    inputs, outputs = (
+        {name: tensor_spec(name, each.dtype, each.shape) for name, each in side.items()}
+        for side in (manifest.inputs, manifest.outputs)
+    )
+    return inputs, outputs
 
 
 def tensor_spec(name: str, dtype: object, shape: Iterable[int | str | None] | None) -> TensorSpec:
@@ -104,7 +61,7 @@ class Bundle:
     path: Path
     """As given: an output folder, or one file."""
     folder: Path
-    contents: Contents | None
+    manifest: Manifest | None
 
     @classmethod
     def open(cls, given: PathLike) -> Bundle:
@@ -119,14 +76,14 @@ class Bundle:
         # A file that is named inside its output folder gets the folder's checks. Other tools write manifests too.
         text = read_text(folder / MANIFEST, "manifest")
         ours = folder == path or "trtamp.manifest" in text
-        return cls(path, folder, Contents.loads(text, folder / MANIFEST) if ours else None)
+        return cls(path, folder, Manifest.loads(text, folder / MANIFEST) if ours else None)
 
     @property
-    def built(self) -> Built | None:
-        return self.contents.engine if self.contents else None
+    def built(self) -> EngineInfo | None:
+        return self.manifest.engine if self.manifest else None
 
     def model_file(self) -> Path:
-        if self.path == self.folder or self.contents:
+        if self.path == self.folder or self.manifest:
             path = self.folder / MODEL
         elif self.path.suffix.lower() == ".onnx":
             path = self.path
@@ -138,7 +95,7 @@ class Bundle:
         return path
 
     def engine_file(self) -> Path:
-        path = self.folder / ENGINE if self.path == self.folder or self.contents else self.path
+        path = self.folder / ENGINE if self.path == self.folder or self.manifest else self.path
         if self.path == self.folder and not self.built and not path.exists():
             raise InputError(
                 f"'{self.folder}' holds no engine. Give a folder that `trtamp compile` wrote without --no-engine, or "
@@ -168,8 +125,8 @@ class Bundle:
         paths = [Path(each).absolute() for each in ([given] if isinstance(given, str | os.PathLike) else given)]
         if missing := [path for path in paths if not path.is_file()]:
             raise InputError(f"The plugin library '{missing[0]}' does not exist. Check the path.")
-        stored = self.contents.files if self.contents else {}
-        for name in dict.fromkeys([*(self.built.plugins if self.built else ()), *({OWN_PLUGINS} & stored.keys())]):
+        stored = self.manifest.files if self.manifest else {}
+        for name in dict.fromkeys([*(self.built.plugins if self.built else ()), *({PLUGIN_LIBRARY} & stored.keys())]):
             if name in {path.name for path in paths}:
                 continue
             if not (self.folder / name).is_file():
@@ -181,8 +138,8 @@ class Bundle:
             paths.append((self.folder / name).absolute())
         return paths
 
-    def _require_size(self, name: str) -> Stored | None:
-        if stored := self.contents.files.get(name) if self.contents else None:
+    def _require_size(self, name: str) -> StoredFile | None:
+        if stored := self.manifest.files.get(name) if self.manifest else None:
             if not (self.folder / name).is_file():
                 raise self._damaged(name, "is missing")
             if (size := (self.folder / name).stat().st_size) != stored.bytes:

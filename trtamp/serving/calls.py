@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtamp.data.layout import Feed, batched_inputs
+from trtamp.data.batch_layout import Feed, batched_inputs
 from trtamp.data.samples import Batch
 from trtamp.serving.batching import batch_range, variables, with_batch
 from trtamp.serving.engine import Engine

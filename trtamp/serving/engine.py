@@ -10,13 +10,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from trtamp.artifacts.shapes import Profile
 from trtamp.errors import InputError
 from trtamp.files import PathLike
-from trtamp.plan import Profile
-from trtamp.runtime.lane import Request
+from trtamp.runtime.stream_slot import Request
 from trtamp.serving.backend import Runner
 from trtamp.serving.bundle import Bundle
-from trtamp.serving.contract import TensorSpec
+from trtamp.serving.io_spec import TensorSpec
 from trtamp.serving.pool import CLOSED, Pool
 
 GPU_CONTEXTS = 2
@@ -55,11 +55,11 @@ class Engine:
         bundle = Bundle.open(path)
         # Neither branch imports the other's libraries.
         if simulate:
-            from trtamp.serving.simulator import open_simulator
+            from trtamp.serving.cpu_backend import open_simulator
 
             backend = open_simulator(bundle, contexts, ort_libraries)
         else:
-            from trtamp.serving.on_gpu import open_on_gpu
+            from trtamp.serving.gpu_backend import open_on_gpu
 
             backend = open_on_gpu(
                 bundle,
@@ -71,7 +71,7 @@ class Engine:
                 kernel_cache,
                 allow_host_code,
             )
-        self._contract, self._pool = backend.contract, Pool(backend.runners)
+        self._io_spec, self._pool = backend.io_spec, Pool(backend.runners)
         self._returned = [(name, backend.order.index(name), spec.dtype) for name, spec in self.outputs.items()]
         self._threads = ThreadPoolExecutor(self._pool.size, "trtamp")
         self._close = weakref.finalize(self, _shut, self._pool, backend.close)
@@ -80,29 +80,29 @@ class Engine:
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
-        return dict(self._contract.inputs)
+        return dict(self._io_spec.inputs)
 
     @property
     def outputs(self) -> dict[str, TensorSpec]:
-        return dict(self._contract.outputs)
+        return dict(self._io_spec.outputs)
 
     @property
     def profiles(self) -> tuple[Profile, ...]:
         """For each profile and dynamic input: its `min`, `opt` and `max` shape."""
-        return self._contract.profiles
+        return self._io_spec.profiles
 
     def __call__(self, /, **arrays: Any) -> dict[str, np.ndarray]:
-        return self._run(self._contract.accept(arrays))
+        return self._run(self._io_spec.accept(arrays))
 
     def infer(self, feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """`feed` maps each input's name to a NumPy array, or to a GPU array with DLPack or the CUDA array interface."""
-        return self._run(self._contract.accept(feed))
+        return self._run(self._io_spec.accept(feed))
 
     async def infer_async(self, feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """`infer` on a thread of the engine's own. A call that is cancelled while it waits its turn never runs."""
         import asyncio
 
-        request = self._contract.accept(feed)
+        request = self._io_spec.accept(feed)
         try:
             started = self._threads.submit(self._run, request)
         except RuntimeError:
@@ -111,12 +111,12 @@ class Engine:
 
     def example(self, profile: int = 0, seed: int | None = None) -> dict[str, np.ndarray]:
         """Made-up inputs of a profile's usual shapes: zeros, or with a seed, noise."""
-        return self._contract.example(profile, seed)
+        return self._io_spec.example(profile, seed)
 
     @contextmanager
     def resident(self, feed: Mapping[str, Any]) -> Iterator[Callable[[], object]]:
         """For timing: hold one context, send `feed` to it, and give a function that computes without any transfer."""
-        request = self._contract.accept(feed)
+        request = self._io_spec.accept(feed)
         runner = self._pool.take(request.key)
         try:
             runner.run(request)

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from trtamp.documents import Record
+from trtamp.artifacts.document import Record
 from trtamp.errors import InputError
-from trtamp.runtime.lane import CALLS_BEFORE_A_GRAPH
+from trtamp.runtime.stream_slot import CALLS_BEFORE_A_GRAPH
 from trtamp.serving.engine import MOST_CONTEXTS, Engine
 
 LEAST_CALLS = 5

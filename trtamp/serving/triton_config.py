@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from trtamp.data.layout import batched_inputs
+from trtamp.artifacts.shapes import Profile
+from trtamp.data.batch_layout import batched_inputs
 from trtamp.errors import InputError
-from trtamp.plan import Profile
 from trtamp.serving.batching import batch_range, variables
-from trtamp.serving.contract import Contract, TensorSpec
+from trtamp.serving.io_spec import IoSpec, TensorSpec
 
 _TYPES = {
     **{name: name.upper() for name in ("bool", "int8", "int16", "int32", "int64")},
@@ -23,7 +23,7 @@ _NOT_IN_TENSORRT = {"int16", "uint16", "uint32", "uint64", "float64"}
 @dataclass(frozen=True)
 class TritonModel:
     name: str
-    contract: Contract
+    io_spec: IoSpec
     backend: str
     """tensorrt or python."""
     simulate: bool
@@ -33,29 +33,29 @@ class TritonModel:
     warm_up: bool
 
 
-def needs_python(contract: Contract) -> str | None:
+def needs_python(io_spec: IoSpec) -> str | None:
     """What keeps an engine from Triton's TensorRT backend."""
-    for name, spec in (*contract.inputs.items(), *contract.outputs.items()):
+    for name, spec in (*io_spec.inputs.items(), *io_spec.outputs.items()):
         if spec.shape == () or spec.dtype.name in _NOT_IN_TENSORRT:
             return f"Triton's TensorRT backend cannot pass {name!r}, which is {spec}"
     return None
 
 
-def largest_batch(contract: Contract) -> tuple[int, str | None]:
+def largest_batch(io_spec: IoSpec) -> tuple[int, str | None]:
     """The most samples that Triton may join, or 0 and the reason."""
-    batched = batched_inputs(variables(contract.inputs))
-    if fixed := [name for name in contract.inputs if name not in batched]:
+    batched = batched_inputs(variables(io_spec.inputs))
+    if fixed := [name for name in io_spec.inputs if name not in batched]:
         return 0, f"the input {fixed[0]!r} has no free batch axis"
-    if fixed := [name for name, spec in contract.outputs.items() if not spec.shape or isinstance(spec.shape[0], int)]:
+    if fixed := [name for name, spec in io_spec.outputs.items() if not spec.shape or isinstance(spec.shape[0], int)]:
         return 0, f"the output {fixed[0]!r} has no free batch axis"
-    ranges = [batch_range(profile, batched) for profile in contract.profiles]
+    ranges = [batch_range(profile, batched) for profile in io_spec.profiles]
     if not (ranges and all(ranges)):
         return 0, "no profile gives the range of batch sizes"
     most = max(each[-1] for each in ranges)
     # Triton joins any requests of one shape, so every shape that is taken must be taken at every batch size.
-    for profile in contract.profiles:
+    for profile in io_spec.profiles:
         reach = 0
-        wider = (sizes for other, sizes in zip(contract.profiles, ranges, strict=True) if _covers(other, profile))
+        wider = (sizes for other, sizes in zip(io_spec.profiles, ranges, strict=True) if _covers(other, profile))
         for sizes in sorted(wider, key=lambda each: each.start):
             reach = max(reach, sizes[-1]) if sizes.start <= reach + 1 else reach
         if reach < most:
@@ -64,15 +64,15 @@ def largest_batch(contract: Contract) -> tuple[int, str | None]:
 
 
 def config_text(model: TritonModel) -> str:
-    contract = model.contract
+    io_spec = model.io_spec
     lines = [f"name: {_quoted(model.name)}", f'backend: "{model.backend}"', f"max_batch_size: {model.max_batch}"]
-    for side, specs in (("input", contract.inputs), ("output", contract.outputs)):
+    for side, specs in (("input", io_spec.inputs), ("output", io_spec.outputs)):
         lines += [f"{side} {{ {_tensor(model, name, spec)} }}" for name, spec in specs.items()]
     if model.max_batch:
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {model.queue_delay_us} }}")
     group = f"kind: {'KIND_CPU' if model.simulate else 'KIND_GPU'} count: {model.instances}"
-    if model.backend == "tensorrt" and contract.profiles:
-        group += f" profile: [{', '.join(_quoted(str(index)) for index in range(len(contract.profiles)))}]"
+    if model.backend == "tensorrt" and io_spec.profiles:
+        group += f" profile: [{', '.join(_quoted(str(index)) for index in range(len(io_spec.profiles)))}]"
     lines.append(f"instance_group {{ {group} }}")
     if model.backend == "python":
         lines.append(f'parameters {{ key: "simulate" value {{ string_value: "{str(model.simulate).lower()}" }} }}')
@@ -106,12 +106,12 @@ def _tensor(model: TritonModel, name: str, spec: TensorSpec) -> str:
 
 def _warm_ups(model: TritonModel) -> Iterator[str]:
     """One request of zeros for each profile, in its usual shapes."""
-    for index in range(max(1, len(model.contract.profiles))):
-        shapes: Mapping[str, Sequence[int]] = model.contract.usual_shapes(index)
+    for index in range(max(1, len(model.io_spec.profiles))):
+        shapes: Mapping[str, Sequence[int]] = model.io_spec.usual_shapes(index)
         batch = min(model.max_batch, *(shape[0] for shape in shapes.values())) if model.max_batch else 1
         yield from ("model_warmup {", f'  name: "profile {index}"', f"  batch_size: {max(batch, 1)}")
         for name, shape in shapes.items():
-            kind, dims = _TYPES[model.contract.inputs[name].dtype.name], list(shape[bool(model.max_batch) :]) or [1]
+            kind, dims = _TYPES[model.io_spec.inputs[name].dtype.name], list(shape[bool(model.max_batch) :]) or [1]
             yield f"  inputs {{ key: {_quoted(name)} value {{ data_type: TYPE_{kind} dims: {dims} zero_data: true }} }}"
         yield "}"
 

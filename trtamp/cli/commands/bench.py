@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import ArgumentParser, ArgumentTypeError
 
 import trtamp
+from trtamp.cli.arguments import data_options
 from trtamp.cli.commands import Answer, Arguments, progress
-from trtamp.cli.options import data_options
-from trtamp.cli.serving import FOLDER, running_options
+from trtamp.cli.engine_common import FOLDER, running_options
 
 
 def add_options(parser: ArgumentParser) -> None:

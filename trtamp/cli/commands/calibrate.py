@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import ArgumentParser
 
 import trtamp
+from trtamp.cli.arguments import MODEL, calibration_options, data_options
 from trtamp.cli.commands import Answer, Arguments, progress
-from trtamp.cli.options import MODEL, calibration_options, data_options
 
 
 def add_options(parser: ArgumentParser) -> None:

@@ -6,7 +6,7 @@ from argparse import ArgumentParser
 
 import trtamp
 from trtamp.cli.commands import Answer, Arguments, progress
-from trtamp.cli.judging import contest_options, decibel_text, verdict_rows
+from trtamp.cli.compare_common import decibel_text, pair_options, verdict_rows
 from trtamp.errors import ToleranceError
 
 _WORST_SHOWN = 5
@@ -17,7 +17,7 @@ _BLAME = {
 
 
 def add_options(parser: ArgumentParser) -> None:
-    contest_options(parser, "an ONNX file, an output folder, an engine, or Polygraphy's saved outputs")
+    pair_options(parser, "an ONNX file, an output folder, an engine, or Polygraphy's saved outputs")
 
 
 def run(arguments: Arguments) -> Answer:

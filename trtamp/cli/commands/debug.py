@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 import trtamp
 from trtamp.cli.commands import Answer, Arguments, progress
-from trtamp.cli.judging import contest_options, decibel_text, verdict_rows
+from trtamp.cli.compare_common import decibel_text, pair_options, verdict_rows
 from trtamp.errors import printable
 
 if TYPE_CHECKING:
     from trtamp.debugging.diagnosis import Diagnosis
-    from trtamp.debugging.statistics import TensorRow
+    from trtamp.verification.layerwise.tensor_stats import TensorRow
 
 
 def add_options(parser: ArgumentParser) -> None:
-    contest_options(parser, "an ONNX file from any tool, or an output folder")
+    pair_options(parser, "an ONNX file from any tool, or an output folder")
     add = parser.add_argument
     add("--layers", action="store_true", help="list every tensor, FP32 beside the candidate")
     add("--abnormal", action="store_true", help="list only the tensors that overflow or whose extremes differ")

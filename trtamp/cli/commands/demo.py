@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import ArgumentParser
 
 import trtamp
+from trtamp.cli.arguments import engine_options
 from trtamp.cli.commands import Answer, Arguments
-from trtamp.cli.making import make
-from trtamp.cli.options import engine_options
+from trtamp.cli.output_folder import make
 
 
 def add_options(parser: ArgumentParser) -> None:

@@ -6,7 +6,7 @@ from argparse import ArgumentParser
 
 import trtamp
 from trtamp.cli.commands import Answer, Arguments
-from trtamp.cli.serving import library_options
+from trtamp.cli.engine_common import library_options
 
 
 def add_options(parser: ArgumentParser) -> None:

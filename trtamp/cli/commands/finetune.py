@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import SUPPRESS, ArgumentParser
 
 import trtamp
+from trtamp.cli.arguments import compile_options
 from trtamp.cli.commands import Answer, Arguments
-from trtamp.cli.making import make
-from trtamp.cli.options import compile_options
+from trtamp.cli.output_folder import make
 
 _OTHERWISE_HERE = {
     "precision": "the narrowest type: int8 (default), fp8 or int4; with --sparsity also fp16, bf16 or fp32",

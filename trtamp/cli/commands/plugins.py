@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import ArgumentParser
 
 import trtamp
+from trtamp.cli.arguments import INCLUDE
 from trtamp.cli.commands import Answer, Arguments, progress
-from trtamp.cli.options import INCLUDE
 
 
 def add_options(parser: ArgumentParser) -> None:

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from trtamp.qat.operators import arithmetic, layers, movement, resizing
+from trtamp.qat.operators import arithmetic, layers, movement, resize
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **arithmetic.OPERATORS,
     **layers.OPERATORS,
     **movement.OPERATORS,
-    **resizing.OPERATORS,
+    **resize.OPERATORS,
 }

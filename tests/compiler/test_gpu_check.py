@@ -1,0 +1,94 @@
+"""The checks that a compile makes on a GPU. Here the simulated Engine stands where the real one would."""
+
+import os
+
+import kit
+import onnx
+import pytest
+from kit import model
+
+import trtamp
+from trtamp.artifacts.manifest import GpuCheck
+from trtamp.compiler.evaluator import Court
+from trtamp.compiler.gpu_check import examine, gpu_shortfall, pick_fastest, slower_than_fp16
+from trtamp.compiler.setup import set_up
+
+SOFTMAX = "(float[N,T] x) => (float[N,T] y) {{ {} }}"
+
+
+def examined(source, folder, data, shapes):
+    job = set_up(source, trtamp.CompileOptions(data=data, shapes=shapes, engine=False), trtamp.Progress())
+    court = Court(job.source, job.model, job.evidence, job.tolerance, job.progress)
+    with trtamp.Engine(folder, simulate=True) as engine:
+        return examine(engine, job, job.model, court.held_out)
+
+
+def test_every_profiles_ends_are_run_and_batches_are_cut_or_filled_to_fit(tmp_path):
+    source, shapes = kit.mlp(), ["x:3x32,4x32,5x32", "x:5x32,6x32,7x32"]
+    data = kit.noise(source, 64)
+    trtamp.compile(source, tmp_path / "out", precision="fp32", shapes=shapes, engine=False)
+    check = examined(source, tmp_path / "out", data, shapes)
+    assert [each.shapes for each in check.shapes] == [f"x:{size}x32" for size in (3, 4, 5, 6, 7)]
+    assert check.verification.method == "engine" and check.verification.db > 100 and check.latency_ms > 0
+    assert gpu_shortfall(check) is None
+
+
+def test_an_engine_that_is_right_only_at_batch_one_fails(tmp_path):
+    source = model(SOFTMAX.format("y = Relu(x)"))
+    onnx.save(model(SOFTMAX.format("r = Relu(x)  y = CumSum(r, axis)"), axis=0), tmp_path / "wrong.onnx")
+    check = examined(source, tmp_path / "wrong.onnx", {"x": kit.normal(16, 6)}, "x:1x2,2x6,4x9")
+    assert [each.passed for each in check.shapes] == [True, False, False]
+    assert "at x:2x6" in str(gpu_shortfall(check))
+
+
+def test_a_near_miss_on_the_gpu_tightens_the_search_once():
+    source = kit.mlp()
+    options = trtamp.CompileOptions(data=kit.noise(source), tolerance="sqnr=60", engine=False)
+    job, result = (
+        set_up(source, options, trtamp.Progress()),
+        kit.convert(source, data=options.data, tolerance="sqnr=60"),
+    )
+    court, simulated = Court(job.source, job.model, job.evidence, job.tolerance, job.progress), result.verification
+    assert court.judges.held_out(result.plan).passed
+    assert not court.make_room_for(simulated.replace(passed=False, excess=100.0), simulated.replace(excess=0.5))
+    assert court.make_room_for(simulated.replace(passed=False, excess=1.2), simulated.replace(excess=0.5))
+    assert court.judges.held_out(result.plan).passed == (simulated.excess * 2.4 <= 1)
+    assert not court.make_room_for(simulated.replace(passed=False, excess=1.2), simulated.replace(excess=0.5))
+
+
+def timed(result, milliseconds):
+    check = GpuCheck(device="a GPU", latency_ms=milliseconds)
+    return type(result)(**vars(result) | {"manifest": result.manifest.replace(gpu=check, ran_on_gpu=True)})
+
+
+@pytest.mark.parametrize(("int8_ms", "winner"), [(1.0, "int8"), (1.95, "fp16"), (3.0, "fp16")])
+def test_auto_takes_a_narrower_type_only_if_it_is_clearly_faster(int8_ms, winner):
+    source = kit.mlp()
+    half, narrow = (kit.convert(source, kind, data=kit.noise(source)) for kind in ("fp16", "int8"))
+    half, narrow = timed(half, 2.0), timed(narrow, int8_ms)
+    best = pick_fastest([half, narrow], [])
+    assert (
+        best.manifest.precision == winner
+        and f"fp16 2 ms, int8 {int8_ms:.3g} ms" in (best.folder / "report.html").read_text()
+    )
+    assert bool(slower_than_fp16("int8", narrow.manifest.gpu, half.manifest.gpu)) == (winner == "fp16")
+
+
+@pytest.mark.rtx
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="needs a machine with no GPU")
+def test_auto_needs_a_gpu_and_an_engine():
+    with pytest.raises(trtamp.MachineError, match="needs the GPU"):
+        trtamp.compile(kit.mlp(), precision="auto", backend="rtx")
+    with pytest.raises(trtamp.InputError, match="--no-engine"):
+        trtamp.compile(kit.mlp(), precision="auto", engine=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp16", "int8", "auto"])
+def test_a_compile_runs_its_engine(precision):
+    pytest.importorskip("pycuda")
+    if not trtamp.doctor()["builds"]:
+        pytest.skip("no TensorRT builds for this GPU")
+    source = kit.convnet()
+    manifest = trtamp.compile(source, precision=precision, data=iter([kit.noise(source, 64)])).manifest
+    assert manifest.ran_on_gpu and manifest.gpu.verification.passed and len(manifest.gpu.shapes) == 3

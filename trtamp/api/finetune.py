@@ -1,0 +1,245 @@
+"""`trtamp.finetune`: compile, train that result's weights and scales, and replay the plan that they make."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from trtamp.artifacts.manifest import Manifest
+from trtamp.artifacts.plan import Plan
+from trtamp.artifacts.verification import Verification, decibels
+from trtamp.compiler.amending import amended
+from trtamp.compiler.build import deliver
+from trtamp.compiler.command_line import command_line
+from trtamp.compiler.data_split import gather_evidence
+from trtamp.compiler.driver import compile
+from trtamp.compiler.options import DECIDED_BY_A_PLAN, CompileOptions
+from trtamp.data.labels import read_labels
+from trtamp.errors import InputError, ToleranceError, TrtampError, listed
+from trtamp.files import PathLike, input_files, writing
+from trtamp.graph.edit import is_left_in_training
+from trtamp.graph.load import ModelSource, load_model
+from trtamp.lowering.lower import lower
+from trtamp.progress import Progress
+from trtamp.reporting.result import Result, check_destination
+from trtamp.train_options import TrainOptions
+from trtamp.verification.input_probe import InputProbe
+from trtamp.verification.tolerance import parse_tolerance
+from trtamp.verification.verifier import Verifier
+
+if TYPE_CHECKING:
+    from trtamp.qat.checkpoints import Standing
+
+_WITH_LABELS = "top1-drop=0.01"
+"""Labels move a model away from FP32's answers on purpose, so the default tolerance would reject what they teach."""
+_NOT_FOR_A_REPLAY = {*DECIDED_BY_A_PLAN, "precision", "data", "plan"}
+
+
+def finetune(
+    model: ModelSource,
+    output: PathLike | None = None,
+    *,
+    eval_labels: Any = None,
+    checkpoint: PathLike | None = None,
+    progress: bool | Progress = False,
+    **options: Any,
+) -> Result:
+    """Quantization-aware training, and then what `compile` does. `options` are `compile`'s and `TrainOptions`'s.
+
+    The precision defaults to int8, and `labels` belong to `data`. A run resumes from `checkpoint` if that exists. With
+    `output`, the default is `output`.checkpoint.npz, which is deleted once the result is saved.
+    """
+    schedule = TrainOptions(
+        **{each.name: options.pop(each.name) for each in fields(TrainOptions) if each.name in options}
+    )
+    options["precision"] = options.get("precision") or "int8"
+    if options.get("labels") is not None and options.get("tolerance") is None:
+        options["tolerance"] = _WITH_LABELS
+    chosen = CompileOptions.of(options)
+    _check(chosen, eval_labels)
+    files = input_files(model, chosen.data, chosen.eval_data, chosen.labels, eval_labels)
+    place = checkpoint if checkpoint is not None or output is None else f"{os.path.abspath(output)}.checkpoint.npz"
+    if output is not None:
+        check_destination(output, (*files, *input_files(checkpoint)))
+    if place is not None:
+        with writing(place):  # now, not after a minute of training
+            Path(place).resolve().parent.mkdir(parents=True, exist_ok=True)
+    stages = Progress.of(progress)
+    with stages.stage("load"):
+        from trtamp.qat.trainer import choose_device  # without PyTorch, this says how to get it
+
+    choose_device(schedule.device)
+    job = _Finetuning(model, chosen, eval_labels, schedule, place, stages)
+    try:
+        result = deliver(job.run, output)
+    except TrtampError as error:
+        if error.result is not None and place is not None and os.path.exists(place):
+            error.add_note(f"To train on from '{place}', run this again with more --minutes, --steps or --epochs.")
+        raise
+    if place is not None and checkpoint is None:
+        Path(place).unlink(missing_ok=True)
+    return result
+
+
+def _check(options: CompileOptions, eval_labels: Any) -> None:
+    if options.data is None:
+        raise InputError("Training needs real inputs. Give --data with a few hundred samples or more.")
+    if options.precision == "auto":
+        raise InputError("finetune trains for one precision. Name it, as in --precision int8.")
+    if options.plan is not None:
+        raise InputError("finetune makes its own plan. Drop --plan, and choose types with --keep.")
+    if (eval_labels is not None) != (options.labels is not None and options.eval_data is not None):
+        raise InputError(
+            "In finetune, --labels belong to --data and --eval-labels to --eval-data. With --eval-data give both or "
+            "neither, and without it only --labels."
+        )
+
+
+class _Candidate(NamedTuple):
+    plan: Plan
+    found: Verification
+    trained: bool
+
+
+@dataclass
+class _Finetuning:
+    origin: ModelSource
+    options: CompileOptions
+    eval_labels: Any
+    schedule: TrainOptions
+    checkpoint: PathLike | None
+    progress: Progress
+
+    def run(self) -> Result:
+        from trtamp.qat import Config, Network, trained_plan
+        from trtamp.qat.blueprint import Blueprint
+        from trtamp.qat.from_onnx import planned_model
+        from trtamp.qat.trainer import Labelled, train
+
+        self._read()
+        # With its engine: a model that cannot be built should fail before it is trained.
+        start = self._post_training(tolerance="none", require=())
+        assert start.plan is not None
+        self.model = planned_model(self.source, start.plan)
+        network = Network(Blueprint(self.origin, self.model, start.plan, Config.from_post_training()))
+        if self.schedule.sparsity and not network.sparsify():
+            raise InputError(
+                "No layer has a shape that sparse kernels take, so 2:4 would gain nothing. Drop --sparsity."
+            )
+        before = self._judged(trained_plan(network) if self.schedule.sparsity else start.plan, False)
+        held_out = Labelled(self.held_out, None if self.labels is None else self.evidence.labels)
+        standing = train(
+            network, Labelled(self.learning, self.labels), held_out, self.schedule, self.checkpoint, self.progress
+        )
+        after = self._judged(trained_plan(network), True) if standing.best_step or self.schedule.sparsity else before
+        del network
+        best = min(before, after, key=self._rank)
+        if best.found.passed is False and not self.schedule.sparsity:
+            with contextlib.suppress(ToleranceError):  # then the replay reports the best that there is
+                start = self._post_training(engine=False)
+                assert start.plan is not None
+                floats = {name: each for name, each in start.plan.nodes.items() if not each.is_quantized}
+                widened = after.plan.replace(nodes=after.plan.nodes | floats)
+                best = min(self._judged(start.plan, False), self._judged(widened, after.trained), key=self._rank)
+        return self._replayed(best, start, self._note(standing, before, after, best))
+
+    def _read(self) -> None:
+        from trtamp.qat.from_onnx import check_source
+
+        options = self.options
+        with self.progress.stage("load"):
+            self.source = source = load_model(self.origin, options.ort_libraries)
+            if training := [node.name for node in source.nodes() if is_left_in_training(node)]:
+                raise InputError(
+                    f"The model was exported in training mode, as {listed(training, 2)} shows. Run `trtamp convert "
+                    "--test-mode` on it first."
+                )
+            check_source(source, options.outputs)
+        self.tolerance = parse_tolerance(options.tolerance, options.narrowest, [each.name for each in source.outputs])
+        with self.progress.stage("read data"):
+            inputs = InputProbe(source, options.decoding)
+            verifying = options if options.eval_data is None else replace(options, labels=self.eval_labels)
+            self.evidence = evidence = gather_evidence(verifying, inputs, None, self.tolerance, [], True)
+            if evidence.observed is None or evidence.verifying is None or evidence.origin != "held-out":
+                raise InputError(
+                    "No sample is left to judge the training on. Give more --data, or --eval-data with other samples."
+                )
+            self.learning, self.held_out = evidence.observed, evidence.verifying
+            # Labels that merely come with the data verify, as in a compile, and do not train.
+            self.labels = None if options.labels is None else evidence.labels
+            if self.eval_labels is not None:
+                self.labels = read_labels(options.labels, self.learning, options.samples is not None, inputs.run)
+        # Each compile gets the samples that were read here, since an iterable may come only once.
+        self.keywords = {each.name: getattr(verifying, each.name) for each in fields(verifying)}
+        self.keywords |= zip(("data", "eval_data"), evidence.real, strict=False)
+
+    def _post_training(self, **changes: Any) -> Result:
+        return compile(self.origin, **self.keywords | changes, progress=self.progress)
+
+    @cached_property
+    def _verifier(self) -> Verifier:
+        return Verifier(self.source, self.held_out, "held-out", self.tolerance, self.evidence.labels, self.progress)
+
+    def _judged(self, plan: Plan, trained: bool) -> _Candidate:
+        return _Candidate(plan, self._verifier.judge(lower(self.model, plan)), trained)
+
+    def _rank(self, candidate: _Candidate) -> tuple[float, ...]:
+        """In the simulator, which rounds the 16-bit layers too. Lower is better."""
+        found = candidate.found
+        if self.labels is None:
+            return (found.passed is False, found.noise)
+        return (found.passed is False, -_accuracy(found), not candidate.trained)
+
+    def _note(self, standing: Standing, before: _Candidate, after: _Candidate, best: _Candidate) -> str:
+        if self.labels is None:
+            first, last = (f"{decibels(1, each.found.noise):.1f} dB" for each in (before, after))
+        else:
+            first, last = (f"{_accuracy(each.found):.1%}" for each in (before, after))
+        ran = f"Trained for {standing.step:,} steps in {standing.seconds:.0f} s"
+        if not best.trained:
+            return f"{ran}, which improved on nothing, so this is the result without training."
+        measure = "SQNR about the mean" if self.labels is None else "top-1"
+        return (
+            f"{ran}. Held-out {measure} went from {first} to {last}, at step {standing.best_step:,}. Those samples "
+            "chose that step, and took no other part."
+        )
+
+    def _replayed(self, best: _Candidate, start: Result, note: str) -> Result:
+        def amend(manifest: Manifest) -> Manifest:
+            data = start.manifest.calibration
+            return manifest.replace(
+                calibration=data and data.replace(recipe=None),  # or a compile would take these weights for its own
+                widened=start.manifest.widened,
+                verification=best.found,
+                notes=(note, *manifest.notes),
+                command=self._command(),
+            )
+
+        options = {name: value for name, value in self.keywords.items() if name not in _NOT_FOR_A_REPLAY}
+        options["eval_data"] = self.held_out
+        try:
+            return amended(
+                lambda: compile(self.origin, plan=best.plan, **options, progress=self.progress),
+                amend,
+                start.calibration,
+            )
+        except ToleranceError as error:
+            if best.found.passed is False:  # a replay's own advice is to edit the plan
+                failures = "; ".join(best.found.failures[:3])
+                error.args = (f"After training, {failures}. Train for longer or on more data, or loosen --tolerance.",)
+            raise
+
+    def _command(self) -> tuple[str, ...]:
+        program, _, *words = command_line(self.origin, self.options)
+        if self.eval_labels is not None:
+            named = isinstance(self.eval_labels, str | os.PathLike)
+            words.append(f"--eval-labels={self.eval_labels if named else 'EVAL_LABELS'}")
+        return (program, "finetune", *words, *self.schedule.flags())
+
+
+def _accuracy(found: Verification) -> float:
+    return next((each.top1[1] for each in found.outputs.values() if each.top1), 0.0)

@@ -1,0 +1,117 @@
+"""What an output folder holds, what it was made from, and what was verified."""
+
+from __future__ import annotations
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from trtamp.artifacts.document import Document, Report
+from trtamp.artifacts.shapes import Profile, ShapeValues
+from trtamp.artifacts.verification import Verification
+
+MODEL, WEIGHTS, ENGINE, PLUGIN_LIBRARY = "model.onnx", "model.onnx.data", "model.engine", "libtrtamp_plugins.so"
+PLAN, CALIBRATION, REFINEMENT = "plan.json", "calibration.json", "refinement.json"
+REPORT, MANIFEST = "report.html", "manifest.json"
+
+FileName = Annotated[str, Field(pattern=r"^[^/\\]+$")]
+
+
+class TensorInfo(Report):
+    dtype: str
+    shape: tuple[int | str | None, ...] | None
+
+
+class StoredFile(Report):
+    bytes: int
+    sha256: str
+
+
+class Source(Report):
+    name: str
+    sha256: str
+    weight_bytes: int
+
+
+class Recipe(Report):
+    """What a calibration was made from, so that a later compile can tell whether it would make the same."""
+
+    fingerprint: str
+    pins: tuple[str, ...]
+
+
+class EngineLayer(Report):
+    name: str
+    kind: str
+    eight_bit: bool
+    """It multiplies two 8-bit operands."""
+    nodes: tuple[str, ...]
+    """The ONNX nodes that it does, or does a part of."""
+    type: str | None = None
+    """That of its first float operand."""
+
+
+class EngineInfo(Report):
+    backend: Literal["tensorrt", "rtx"]
+    version: str
+    gpus: tuple[str, ...]
+    bytes: int
+    layers: tuple[EngineLayer, ...]
+    """Empty where the builder did not describe them."""
+    version_compatible: bool = False
+    """Later releases of the same major version load it too."""
+    hardware_compatible: bool = False
+    """Every GPU from sm80 on loads it."""
+    sparse_weights: bool = False
+    plugins: tuple[FileName, ...] = ()
+    """File names of the plugin libraries that it was built with."""
+    shape_values: dict[str, ShapeValues] = Field(default_factory=dict)
+    """For each input whose values set a shape."""
+
+
+class ShapeCheck(Report):
+    shapes: str
+    engine_db: float
+    simulated_db: float
+    passed: bool
+
+
+class GpuCheck(Report):
+    device: str
+    latency_ms: float
+    """The median at the usual shapes, without transfers."""
+    verification: Verification | None = None
+    shapes: tuple[ShapeCheck, ...] = ()
+
+
+class DataInfo(Report):
+    fingerprints: tuple[str, ...]
+    samples: int
+    calibrator: str | None
+    recipe: Recipe | None = None
+
+
+class Manifest(Document, Report):
+    kind: ClassVar[str] = "manifest"
+
+    failure: str | None = None
+    precision: str | None = None
+    """What was asked for. None for a graph that came with its types."""
+    source: Source
+    calibration: DataInfo | None = None
+    versions: dict[str, str]
+    inputs: dict[str, TensorInfo]
+    outputs: dict[str, TensorInfo]
+    profiles: tuple[Profile, ...] = ()
+    node_types: dict[str, int]
+    multiply_adds: dict[str, float] = Field(default_factory=dict)
+    """The share of them in each type."""
+    widened: tuple[str, ...] = ()
+    verification: Verification | None = None
+    engine: EngineInfo | None = None
+    ran_on_gpu: bool = False
+    gpu: GpuCheck | None = None
+    command: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    files: dict[FileName, StoredFile] = Field(default_factory=dict)
+    seconds: dict[str, float] = Field(default_factory=dict)

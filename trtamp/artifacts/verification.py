@@ -1,0 +1,90 @@
+"""What a verification found, as the manifest stores it."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from trtamp.artifacts.document import Report
+
+EXACT_DB = 200.0
+"""Reported for an output with no error at all."""
+
+
+def decibels(signal: float, noise: float) -> float:
+    if not noise or not signal or not math.isfinite(noise):
+        return -EXACT_DB if noise else EXACT_DB
+    return float(np.clip(10 * (math.log10(signal) - math.log10(noise)), -EXACT_DB, EXACT_DB))
+
+
+class OutputErrors(Report):
+    kind: Literal["scores", "dense scores", "values", "integers", "detections"]
+    broken: str | None = None
+    """Why the output is wrong under any tolerance: it is missing, misshapen or not finite."""
+    sqnr_db: float | None = None
+    centred_db: float | None = None
+    """SQNR with the output's mean taken out of the signal, so that a constant offset earns nothing."""
+    weakest_group_db: float | None = None
+    """The lowest SQNR among groups of channels that differ widely in size, if there are such."""
+    cosine: float | None = None
+    max_abs_error: float | None = None
+    agreement: float | None = None
+    """The share of unchanged answers: argmax over the class axis, integer values, or matched boxes."""
+    agreement_at_least: float | None = None
+    expected_agreement: float | None = None
+    score_kept: float | None = None
+    top1: tuple[float, float] | None = None
+    """With labels: FP32's accuracy and the candidate's."""
+    failures: tuple[str, ...] = ()
+
+    @property
+    def noise(self) -> float:
+        """The error as a share of the signal: a measure that adds up over independent causes."""
+        if self.broken:
+            return 1e6
+        levels = [each for each in (self.centred_db, self.weakest_group_db) if each is not None]
+        if levels and self.kind != "integers":
+            return float(10 ** (-min(levels) / 10))
+        return 0.0 if self.agreement is None else (1 - self.agreement) ** 2
+
+
+Origin = Literal["held-out", "calibration", "given", "generated"]
+
+
+Method = Literal["simulated", "engine", "saved"]
+
+
+class WorstSample(Report):
+    position: int
+    sqnr_db: float
+    """-200 where an output is not finite or has another shape."""
+
+
+class Verification(Report):
+    method: Method = "simulated"
+    samples: int
+    data: Origin
+    """Whether the samples were kept out of calibration, were used for it, may have been, or were made up."""
+    tolerance: str
+    passed: bool | None
+    """None where the tolerance is "none"."""
+    failures: tuple[str, ...]
+    excess: float
+    """About how many times more error there is than the tolerance allows."""
+    outputs: dict[str, OutputErrors]
+    worst_samples: tuple[WorstSample, ...] = ()
+
+    @property
+    def noise(self) -> float:
+        return sum(each.noise for each in self.outputs.values()) if self.outputs else math.inf
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether it is wrong under any tolerance."""
+        return not self.outputs or any(each.broken for each in self.outputs.values())
+
+    @property
+    def db(self) -> float:
+        return decibels(1.0, math.inf if self.is_broken else self.noise)

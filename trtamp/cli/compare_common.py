@@ -1,0 +1,41 @@
+"""What `compare` and `debug` share: their options, and verdicts as text."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser
+from typing import TYPE_CHECKING
+
+from trtamp.cli.arguments import LABELS, MODEL, TOLERANCE, data_options
+
+if TYPE_CHECKING:
+    from trtamp.artifacts.verification import Verification
+
+TITLES = {"simulated": "Simulated", "engine": "Engine", "saved": "Saved outputs"}
+
+
+def pair_options(parser: ArgumentParser, candidate: str) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help=f"the FP32 model: {MODEL}")
+    add("candidate", metavar="CANDIDATE", help=candidate)
+    data_options(parser, required=True)
+    add("--labels", metavar="L", help=LABELS)
+    add("--tolerance", metavar="T", action="append", help=TOLERANCE)
+    add("--no-engine", dest="engine", action="store_false", help="only simulate, even where there is a GPU")
+    add("--ort-library", dest="ort_libraries", metavar="FILE", action="append", help="ONNX Runtime custom operators")
+    add("--plugin-library", dest="plugin_libraries", metavar="FILE", action="append", help="a TensorRT plugin library")
+
+
+def verdict_rows(verdict: Verification) -> list[tuple[str, str]]:
+    from trtamp.reporting.summary import counted, output_rows
+
+    outcome = "OUT OF TOLERANCE" if verdict.failures else "within tolerance"
+    tolerance = "default; not enforced" if verdict.passed is None else verdict.tolerance
+    lines = [f"{outcome} ({tolerance}) on {counted(verdict.samples, 'sample')}", *output_rows(verdict)]
+    return [(TITLES[verdict.method], line) for line in (*lines, *(f"Fails: {each}" for each in verdict.failures[:4]))]
+
+
+def decibel_text(level: float | None) -> str:
+    from trtamp.artifacts.verification import EXACT_DB
+
+    words = {EXACT_DB: "exact", -EXACT_DB: "broken"}
+    return "" if level is None else words.get(level, f"{level:.1f} dB")

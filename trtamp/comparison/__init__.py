@@ -1,1 +1,0 @@
-"""Judges a typed model's outputs against FP32."""

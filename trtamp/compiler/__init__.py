@@ -1,0 +1,1 @@
+"""The stages of a compile. `driver.py` runs them in order."""

@@ -1,0 +1,81 @@
+"""Takes the calibration of an earlier compile, where the model, the data and the options that shape it are the same."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtamp import __version__
+from trtamp.artifacts.calibration import Calibration
+from trtamp.artifacts.manifest import CALIBRATION, MANIFEST, PLAN, REFINEMENT, Manifest, Recipe
+from trtamp.artifacts.plan import Decision, Plan
+from trtamp.artifacts.refinement import RefinementFindings
+from trtamp.compiler.search.fallback import FOR_THE_TOLERANCE
+from trtamp.compiler.setup import Job
+from trtamp.errors import InputError
+from trtamp.files import PathLike, digest_of, reading
+from trtamp.numerics import QUANTIZED
+
+
+@dataclass(frozen=True)
+class Earlier:
+    folder: Path
+    recipe: Recipe
+    calibration: Calibration
+    plan: Plan
+    refinement: RefinementFindings | None
+    widened: dict[str, Decision]
+    """What its search widened, if that was for the same tolerance."""
+
+
+def recipe_of(job: Job) -> Recipe | None:
+    """None for a compile that has no calibration of its own to leave behind."""
+    options, samples = job.options, job.evidence.observed
+    if samples is None or samples.generated or not isinstance(options.calibrator, str | None):
+        return None
+    parts = [
+        *(__version__, job.source.digest, job.precision, options.calibrator, options.percentile, options.granularity),
+        *(options.placement, sorted(options.deny), options.outputs, job.model.opset, job.plugins.kept),
+        [node.name for node in job.model.nodes()],
+        [f"{pin}={pin.type}" for pin in options.pins if pin.type in QUANTIZED],
+        samples.hashes[samples.chosen].tolist(),
+    ]
+    pins = (f"{pin}={pin.type}" for pin in options.pins)
+    return Recipe(fingerprint=hashlib.sha256(repr(parts).encode()).hexdigest(), pins=tuple(pins))
+
+
+def find_earlier(job: Job, recipe: Recipe | None, output: PathLike | None) -> Earlier | None:
+    """In the output folder, or beside `--calibration`. Pins may have been added since, but none dropped."""
+    given = job.options.calibration
+    if isinstance(given, str | os.PathLike):
+        folder = Path(given).parent if Path(given).name == CALIBRATION else None
+    else:
+        folder = Path(output) if output is not None and given is None else None
+    if folder is None or recipe is None or not job.options.reuse:
+        return None
+    try:
+        with reading(folder, "folder"):
+            return _read(folder, job, recipe)
+    except InputError:  # it is not ours, or is damaged, or another compile is replacing it
+        return None
+
+
+def _read(folder: Path, job: Job, wanted: Recipe) -> Earlier | None:
+    manifest = Manifest.load(folder / MANIFEST)
+    recipe = manifest.calibration.recipe if manifest.calibration else None
+    if recipe is None or recipe.fingerprint != wanted.fingerprint or not set(recipe.pins) <= set(wanted.pins):
+        return None
+    plan, calibration = Plan.load(folder / PLAN), Calibration.load(folder / CALIBRATION)
+    refinement = RefinementFindings.load(folder / REFINEMENT) if REFINEMENT in manifest.files else None
+    names = manifest.files.keys() & {PLAN, CALIBRATION, REFINEMENT}
+    if any(digest_of(folder / name) != manifest.files[name].sha256 for name in names):
+        return None
+    same = manifest.verification and manifest.verification.tolerance == job.tolerance.text and not job.tolerance.check
+    widened = {
+        name: Decision(type="fp32" if each.type == "fp32" else "fp16", reason=each.reason)
+        for name, each in plan.nodes.items()
+        if same and each.reason == FOR_THE_TOLERANCE
+    }
+    return Earlier(folder, recipe, calibration, plan, refinement, widened)

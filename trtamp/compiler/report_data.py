@@ -1,0 +1,66 @@
+"""Gathers what the report draws: the error along the graph, and what each quantizer sees."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trtamp.artifacts.calibration import Calibration
+from trtamp.artifacts.plan import Plan
+from trtamp.artifacts.refinement import RefinementFindings, Sketch
+from trtamp.artifacts.verification import decibels
+from trtamp.compiler.setup import Job
+from trtamp.data.catalog import evenly
+from trtamp.errors import InputError
+from trtamp.graph.model import Model, Variable
+from trtamp.graph.op_table import is_heavy
+from trtamp.numerics import QUANTIZED
+from trtamp.reporting.figures import Figures, QuantizedTensor
+from trtamp.verification.layerwise.error_jumps import tracer_for
+from trtamp.verification.layerwise.trace import FEW_TENSORS
+
+
+def illustrate(
+    job: Job, typed: Model, plan: Plan, calibration: Calibration | None, refinement: RefinementFindings | None
+) -> Figures:
+    with job.progress.stage("report"):
+        # Without refinement's own sketches, a calibration does not show what the plan's edits have rescaled.
+        stale = bool(plan.edits) and refinement is None
+        tensors = _quantized_tensors(job.model, plan, None if stale else calibration, refinement)
+        return Figures(job.macs, _error_by_node(job, typed, plan), tensors)
+
+
+def _error_by_node(job: Job, typed: Model, plan: Plan) -> dict[str, float]:
+    """On one sample."""
+    if job.evidence.verifying is None:
+        return {}
+    tracer = tracer_for(job.model, plan, typed, [job.evidence.verifying.one()])
+    pairing, exported = tracer.pairing, job.model.exported()
+    names = list(pairing.twins)
+    heavy = [name for name in names if is_heavy(pairing.node(name)) or name in exported]
+    names = heavy if len(names) > FEW_TENSORS and len(heavy) > FEW_TENSORS // 8 else names
+    try:
+        found = tracer.totals([names[-1 - index] for index in evenly(len(names), FEW_TENSORS)])
+    except InputError:  # a drawing must not fail a compile
+        return {}
+    return {pairing.node(name).name: decibels(1.0, found[name]) for name in names if name in found}
+
+
+def _quantized_tensors(
+    model: Model, plan: Plan, calibration: Calibration | None, refinement: RefinementFindings | None
+) -> list[QuantizedTensor]:
+    found: dict[tuple[str, float], QuantizedTensor] = {}
+    for node in model.graph.nodes:
+        decision = plan.nodes.get(node.name)
+        for quantizer in decision.quantizers if decision and decision.is_quantized else ():
+            tensor = node.inputs[quantizer.input]
+            if not (decision and isinstance(tensor, Variable) and isinstance(quantizer.scale, float)):
+                continue
+            sketch = refinement.balanced.get(tensor.name) if refinement else None
+            smoothed, key = sketch is not None, (tensor.name, quantizer.scale)
+            if sketch is None and key not in found and calibration and tensor.name in calibration.histograms:
+                histogram = calibration.histograms[tensor.name]
+                sketch = Sketch.of(np.abs(histogram.edges[:-1] + histogram.edges[1:]) / 2, histogram.counts)
+            if sketch and key not in found:
+                threshold = quantizer.scale * QUANTIZED[decision.type].limit
+                found[key] = QuantizedTensor(tensor.name, node.name, threshold, sketch, smoothed)
+    return list(found.values())

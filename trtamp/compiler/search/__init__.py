@@ -1,0 +1,1 @@
+"""Finds the layers that must fall back to a higher precision."""

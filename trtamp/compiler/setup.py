@@ -1,0 +1,160 @@
+"""Everything that a compile settles before it plans: the target, the model, the data and the shapes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from trtamp.artifacts.calibration import Calibration
+from trtamp.artifacts.plan import Plan
+from trtamp.artifacts.shapes import Profile
+from trtamp.compiler.data_split import Evidence, gather_evidence
+from trtamp.compiler.options import CompileOptions
+from trtamp.compiler.plugins import Plugins
+from trtamp.data.profiles import check_profiles, parse_profiles, require_profiles, separate_dimensions
+from trtamp.errors import InputError, listed
+from trtamp.graph.load import ModelSource, load_model
+from trtamp.graph.macs import count_macs
+from trtamp.graph.model import Model
+from trtamp.graph.subgraph import cut_at
+from trtamp.graph.type_counts import has_quantizers
+from trtamp.numerics import EIGHT_BIT, FP32, QUANTIZED, Precision, amp_cast
+from trtamp.passes.standard import prepare_graph
+from trtamp.progress import Progress
+from trtamp.ptq.stored import stored_calibration
+from trtamp.runtime.plugin_library import plugin_paths
+from trtamp.runtime.targets import JETSON_OPSET, Target, choose_target, is_jetson, require_types
+from trtamp.verification.emulate import reference_model, simulated_outputs
+from trtamp.verification.input_probe import InputProbe
+from trtamp.verification.tolerance import Tolerance, parse_tolerance
+
+PRECISION_STAMP = "trtamp.precision"
+"""The key in a model's metadata that says trtamp has typed it."""
+
+
+@dataclass(frozen=True)
+class Job:
+    options: CompileOptions
+    replay: Plan | None
+    precision: Precision
+    target: Target | None
+    plugins: Plugins
+    libraries: list[str]
+    """The user's own TensorRT plugins."""
+    source: Model
+    model: Model
+    """The cleaned graph that plans are for."""
+    already_typed: bool
+    stored: Calibration | None
+    tolerance: Tolerance
+    evidence: Evidence
+    profiles: list[Profile]
+    macs: dict[str, float]
+    """Multiply-adds by node."""
+    notes: list[str]
+    progress: Progress
+
+
+def set_up(origin: ModelSource, options: CompileOptions, progress: Progress) -> Job:
+    """The checks that cost least come first."""
+    replay = Plan.load(options.plan) if isinstance(options.plan, str | os.PathLike) else options.plan
+    precision = replay.precision if replay else options.narrowest
+    if options.precision not in (None, precision):
+        raise InputError(f"The plan is for {precision}, not {options.precision}. Drop --precision, or edit the plan.")
+    types = {precision, *(each.type for each in replay.nodes.values())} if replay else options.types
+    libraries = plugin_paths(options.plugin_libraries)
+    target = choose_target(options.backend, options.gpus, options.settings) if options.engine else None
+    require_types(target.capabilities if target and target.chosen else options.gpus, types)
+    wanted = options.plugins or bool(replay and replay.plugins)
+    plugins = Plugins(wanted, options.include, target, options.backend, progress)
+    with progress.stage("load"):
+        source, stored = _loaded(origin, options, replay, types)
+        tolerance = parse_tolerance(options.tolerance, precision, simulated_outputs(source))
+    notes = [*plugins.notes, *(target.notes if target else ()), *_caveats(source)]
+    with progress.stage("read data"):
+        inputs = InputProbe(source, options.decoding)
+        given = parse_profiles(options.shapes, source.inputs) or list(replay.profiles if replay else ())
+        check_profiles(given, source.inputs)
+        quantizes = not QUANTIZED.keys().isdisjoint(types) and not has_quantizers(source)
+        evidence = gather_evidence(options, inputs, stored, tolerance, given, quantizes)
+        profiles = inputs.profiles(given, evidence.shapes(stored), evidence.verifying)
+        del inputs  # and its session
+    if target:
+        require_profiles(source, profiles)
+    if renamed := separate_dimensions(source.inputs, profiles, [s for each in evidence.real for s in each.feed_shapes]):
+        notes.append(f"Input dimensions named {listed(renamed)} differ in size, so they now have names of their own.")
+    typed = any((each.key, each.value) == (PRECISION_STAMP, precision) for each in source.header.metadata_props)
+    with progress.stage("clean up"):
+        model, more = (source.copy(), []) if typed else _prepared(source, options, replay, types, plugins.kept)
+    with progress.stage("plan"):
+        sample = next((each.one() for each in (evidence.verifying, evidence.observed) if each), None)
+        feed = sample and {name: amp_cast(array, FP32) for name, array in sample.items()}
+        macs = count_macs(reference_model(model), feed)
+    return Job(
+        options=options,
+        replay=replay,
+        precision=precision,
+        target=target,
+        plugins=plugins,
+        libraries=libraries,
+        source=source,
+        model=model,
+        already_typed=typed,
+        stored=stored,
+        tolerance=tolerance,
+        evidence=evidence,
+        profiles=profiles,
+        macs=macs,
+        notes=notes + more,
+        progress=progress,
+    )
+
+
+def _loaded(
+    origin: ModelSource, options: CompileOptions, replay: Plan | None, types: Collection[str]
+) -> tuple[Model, Calibration | None]:
+    source = load_model(origin, options.ort_libraries)
+    if replay and replay.model != source.digest:
+        raise InputError(
+            "The plan is stale: it was made for another model, or an earlier state of this one. Compile without --plan."
+        )
+    stored = None if options.calibration is None else stored_calibration(options.calibration, source)
+    if outputs := replay.outputs if replay else options.outputs:
+        cut_at(source, outputs)
+    needs_scales = not (replay or options.dynamic or has_quantizers(source) or EIGHT_BIT.isdisjoint(types))
+    if needs_scales and options.data is None and stored is None:
+        raise InputError(
+            "8-bit scales come only from real inputs. Give --data with a few hundred samples, or a stored "
+            "--calibration, or use --calibrator dynamic."
+        )
+    options.policy.check({node.kind for node in source.nodes()})
+    return source, stored
+
+
+def _caveats(source: Model) -> list[str]:
+    notes = []
+    if doubles := [node.name for node in source.nodes() if any(each.dtype == "float64" for each in node.outputs)]:
+        notes.append(
+            f"{listed(doubles, 3)} stay in FP64, which is never narrowed. TensorRT has no FP64 and runs them in FP32."
+        )
+    if opaque := sorted(source.opaque.intersection(node.kind for node in source.nodes())):
+        notes.append(f"ONNX Runtime has no {listed(opaque)}, so nothing from there on is calibrated or verified.")
+    return notes
+
+
+def _prepared(
+    source: Model, options: CompileOptions, replay: Plan | None, types: Collection[str], plugins: bool
+) -> tuple[Model, list[str]]:
+    """A BatchNormalization or Einsum that is pinned by its operator, or listed in a plan, stays what it is."""
+    newest = JETSON_OPSET if is_jetson(options.gpus) else None
+    if replay is None:
+        spare = {node.name for pin in options.pins if pin.option == "--keep-op" for node in pin.select(source.nodes())}
+        if QUANTIZED.keys().isdisjoint(types) or "Einsum" in options.policy.deny:
+            spare |= {node.name for node in source.nodes() if node.kind == "Einsum"}
+        return prepare_graph(source, types, spare, newest, plugins)
+    if newest and replay.opset > newest:
+        raise InputError(
+            f"The plan is for opset {replay.opset}, which that GPU's TensorRT lacks. Compile without --plan."
+        )
+    return prepare_graph(source, types, replay.nodes, replay.opset, plugins)

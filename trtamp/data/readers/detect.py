@@ -1,0 +1,121 @@
+"""Tells what kind of data the user gave, and hands it to its reader."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trtamp.data.catalog import Contents
+from trtamp.data.decoding import Decoding
+from trtamp.data.readers.array_folders import read_array_files, read_saved_feeds, read_test_sets
+from trtamp.data.readers.iterables import as_arrays, read_arrays, read_feeds
+from trtamp.data.readers.listing import Listing, stem_of, suffix_of
+from trtamp.data.readers.polygraphy_json import DEFAULT_FUNCTION, script_data
+from trtamp.errors import InputError
+from trtamp.files import reading
+from trtamp.graph.model import Variable
+from trtamp.lazy_arrays import open_arrays
+
+_ARRAYS = {".npy", ".npz"}
+# HEIC cannot be decoded. It is listed so that it is refused, and not passed over.
+_IMAGES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif", ".heic"}
+_IMAGES |= {".ppm", ".pgm", ".pbm", ".pnm"}
+_TEXTS = {".txt", ".csv", ".tsv", ".jsonl", ".ndjson"}
+_ARCHIVES = {".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar", ".zip"}
+_SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?", re.DOTALL)
+
+
+def open_data(data: Any, inputs: Sequence[Variable], limit: int | None, decoding: Decoding) -> Contents:
+    """Images and text are decoded only for the `limit` samples that are drawn."""
+    if decoding.preprocess is not None and decoding.tokenizer is not None:
+        raise InputError("--preprocess is for images and --tokenizer for text. Give one; for both, prepare arrays.")
+    if isinstance(data, str | os.PathLike):
+        if not os.path.isdir(data) and (script := _SCRIPT.fullmatch(os.fspath(data))):
+            with script_data(Path(script[1]), script[2] or DEFAULT_FUNCTION) as loaded:
+                return open_data(loaded, inputs, limit, decoding)
+        return _open_path(Path(data), inputs, limit, decoding)
+    items = data if isinstance(data, list | tuple) else ()
+    if items and decoding.tokenizer is not None and all(map(_is_text, items)):
+        from trtamp.data.readers.text import read_strings
+
+        return read_strings(items, inputs, limit, decoding.tokenizer)
+    if items and all(isinstance(item, str | os.PathLike) for item in items):
+        listing = Listing(Path(), [Path(item).as_posix() for item in items], ordered=True)
+        if all(map(os.path.isfile, listing.names)) or decoding.preprocess is not None:
+            return _open_files(listing, inputs, limit, decoding, "The list of files")
+    _refuse_decoding(decoding, "The data")
+    if isinstance(data, Mapping) or hasattr(data, "__array__"):
+        return read_arrays(as_arrays(data, inputs), inputs, "The data")
+    return read_feeds(data, inputs, limit)
+
+
+def _open_path(path: Path, inputs: Sequence[Variable], limit: int | None, decoding: Decoding) -> Contents:
+    with reading(path, "data"):
+        path.stat()
+    what, suffix = f"The data '{path}'", suffix_of(path.name)
+    if path.is_dir():
+        return _open_files(Listing.of_folder(path), inputs, limit, decoding, f"The folder '{path}'")
+    if not path.is_file():
+        raise InputError(f"{what} is a pipe or a device, and is read more than once. Save it to a file.")
+    if suffix in _ARCHIVES:
+        raise InputError(f"{what} is an archive. Unpack it, and give the folder.")
+    alone = Listing(path.parent, [path.name])
+    if decoding.tokenizer is not None and suffix not in _ARRAYS:
+        from trtamp.data.readers.text import read_texts
+
+        return read_texts(alone, inputs, limit, decoding.tokenizer)
+    if suffix in {*_IMAGES, *_TEXTS, ".json", ".pb"}:
+        return _open_files(alone, inputs, limit, decoding, what)
+    _refuse_decoding(decoding, what)
+    return read_arrays(open_arrays(path), inputs, what)
+
+
+def _open_files(
+    listing: Listing, inputs: Sequence[Variable], limit: int | None, decoding: Decoding, what: str
+) -> Contents:
+    """The options say which kind of file is meant. Files of other kinds are strays."""
+    images, texts = listing.only(_IMAGES), listing.only(_TEXTS)
+    if decoding.preprocess is not None and images.names:
+        from trtamp.data.readers.images import read_images  # Pillow and tokenizers load only where they are needed
+
+        return read_images(images, inputs, limit, decoding.preprocess)
+    names = [name for name in texts.names if stem_of(name).lower() not in ("readme", "license", "licence")]
+    if decoding.tokenizer is not None and names:
+        from trtamp.data.readers.text import read_texts
+
+        return read_texts(replace(listing, names=names), inputs, limit, decoding.tokenizer)
+    _refuse_decoding(decoding, what)
+    arrays = listing.only(_ARRAYS)
+    if any(stem_of(name) == "input_0" for name in listing.only({".pb"}).names):
+        return read_test_sets(listing.only({".pb"}), inputs)
+    if any(stem_of(name) != "labels" for name in arrays.names):
+        return read_array_files(arrays, inputs)
+    if images.names:
+        raise InputError(
+            f"{what} holds images. Say how the model wants them with --preprocess: a preset such as imagenet, or steps "
+            "such as resize=256,crop=224,mean=0.5,std=0.5."
+        )
+    if listing.only({".json"}).names:
+        return read_saved_feeds(listing.only({".json"}), inputs)
+    if names:
+        raise InputError(f"{what} holds text. Give the model's --tokenizer: a tokenizer.json, or hf://owner/repo.")
+    raise InputError(f"{what} holds no arrays, images or text. Check the path, and unpack any archive.")
+
+
+def _refuse_decoding(decoding: Decoding, what: str) -> None:
+    """An option that had no effect would leave the user believing that it had."""
+    for option, value, kind in (
+        ("--preprocess", decoding.preprocess, "images"),
+        ("--tokenizer", decoding.tokenizer, "text"),
+    ):
+        if value is not None and decoding.must_apply:
+            raise InputError(f"{what} holds no {kind}, so {option} cannot apply. Arrays are used as they are: drop it.")
+
+
+def _is_text(item: Any) -> bool:
+    pair = isinstance(item, list | tuple) and len(item) == 2
+    return all(isinstance(each, str) for each in (item if pair else [item]))

@@ -1,0 +1,113 @@
+"""Finds and reads a model: a path, a Hugging Face address or a proto."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+from trtamp.errors import InputError, MachineError, TrtampError, one_line
+from trtamp.files import HUB, PathLike, digest_of, reading
+from trtamp.graph.custom_ops import examine_custom_operators, spell_out_erfc
+from trtamp.graph.external_data import WeightReader
+from trtamp.graph.importer import import_model
+from trtamp.graph.limits import TOO_DEEP, check_tensor_sizes
+from trtamp.graph.model import Model
+from trtamp.graph.plugin_ops import type_plugin_nodes
+from trtamp.graph.protobuf_io import read_model
+from trtamp.graph.shape_inference import infer_types
+
+ModelSource = PathLike | onnx.ModelProto
+
+
+def load_model(source: ModelSource, libraries: Iterable[PathLike] = ()) -> Model:
+    """Read a model and infer its types. A proto that is passed in is not changed."""
+    if not isinstance(source, str | os.PathLike | onnx.ModelProto):
+        raise InputError(f"A model is a path or an onnx.ModelProto, not a {type(source).__name__}.")
+    try:
+        if isinstance(source, onnx.ModelProto):
+            model = _imported(source, WeightReader(None), {}, "The model")
+            digest = hashlib.sha256(source.SerializeToString()).hexdigest()
+        else:
+            model, digest = _read(source)
+        if not 0 <= model.opset <= (newest := onnx.defs.onnx_opset_version()):
+            raise InputError(
+                f"The model has opset {model.opset}, and the installed onnx knows up to {newest}. Upgrade onnx."
+            )
+        model = replace(model, digest=digest, libraries=tuple(map(os.path.abspath, libraries)))
+        spell_out_erfc(model)
+        type_plugin_nodes(model)
+        model = replace(model, opaque=examine_custom_operators(model))
+        infer_types(model)
+        check_tensor_sizes(model)
+    except TrtampError:
+        raise
+    except (ValueError, TypeError, LookupError, RuntimeError, DecodeError) as error:  # its fields make no sense
+        raise InputError(
+            f"The model is damaged, or has names that are not UTF-8 ({type(error).__name__}: {one_line(error, 120)}). "
+            "Export or copy it again."
+        ) from error
+    return model
+
+
+def download(address: str) -> Path:
+    """Fetch `hf://owner/repo/file` into Hugging Face's cache, or find it there."""
+    parts = address.removeprefix(HUB).split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise InputError(f"{address!r} names no file. Write hf://owner/repo/path/to/file.")
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
+    except Exception as error:
+        offline = isinstance(error, errors.LocalEntryNotFoundError)
+        wrong = isinstance(error, errors.EntryNotFoundError | errors.HfHubHTTPError | ValueError) and not offline
+        advice = "Check the address and your access to it." if wrong else "Check the network and the disk."
+        raise (InputError if wrong else MachineError)(
+            f"Cannot download {address}: {one_line(error, 240)}. {advice}"
+        ) from error
+
+
+def _read(source: PathLike) -> tuple[Model, str]:
+    remote = isinstance(source, str) and source.startswith(HUB)
+    path = download(str(source)) if remote else Path(source)
+    with reading(source, "model"), ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(digest_of, path)
+        try:
+            with open(path, "rb") as file:
+                proto, arrays = read_model(file)
+        except DecodeError as error:
+            if "MaxDepth" in str(error):
+                raise InputError(TOO_DEEP) from error
+            raise InputError(
+                f"'{source}' is not an ONNX model, or it is truncated. Export, copy or download it again."
+            ) from error
+        digests = [hashing.result()]
+    if remote:
+        stored = (entry for tensor in proto.graph.initializer for entry in tensor.external_data)
+        for location in {entry.value for entry in stored if entry.key == "location"}:
+            if ".." not in PurePosixPath(location).parts:
+                download(f"{str(source).rpartition('/')[0]}/{location}")
+    weights = WeightReader(path.parent, path.resolve().parent)
+    model = _imported(proto, weights, arrays, f"'{source}'")
+    digests += sorted(map(digest_of, weights.files))
+    return model, digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def _imported(proto: onnx.ModelProto, weights: WeightReader, arrays: dict[str, np.ndarray], what: str) -> Model:
+    if not (proto.graph.output and proto.opset_import):
+        raise InputError(f"{what} is empty or truncated: it has no outputs or no opset. Export or copy it again.")
+    return import_model(proto, weights, arrays)
+
+
+def source_name(source: ModelSource) -> str:
+    if isinstance(source, str | os.PathLike):
+        return str(source) if str(source).startswith(HUB) else Path(source).name
+    return source.graph.name

@@ -1,0 +1,65 @@
+"""Counts a model's nodes by operator and type."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+import onnx_graphsurgeon as gs
+
+from trtamp.graph.model import Model, Node, producer
+from trtamp.graph.op_table import is_heavy
+from trtamp.numerics import FLOAT_NAMES, QUANTIZED_NAMES, Precision
+
+Census = dict[str, dict[str, int]]
+
+_QUANTIZED_OPERATORS = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "QGemm"}
+
+
+def has_quantizers(model: Model) -> bool:
+    return any(node.op in _QUANTIZED_OPERATORS or node.op.startswith("QLinear") for node in model.nodes())
+
+
+def quantized_type(node: Node) -> str | None:
+    """The type in which a heavy node multiplies, if its operands come from DequantizeLinear nodes."""
+    types = set()
+    for operand in node.inputs[:2] if is_heavy(node) else ():
+        while (maker := producer(operand)) and maker.kind in ("Cast", "Transpose", "Reshape", "Flatten", "Identity"):
+            operand = maker.inputs[0]
+        types.add(QUANTIZED_NAMES.get(maker.inputs[0].dtype) if maker and maker.kind == "DequantizeLinear" else None)
+    if "int4" in types:
+        return "int4"
+    return types.pop() if len(types) == 1 else None
+
+
+def type_of(node: Node) -> str:
+    """The type of a node's first float input, or of its output if it has no input; else "other"."""
+    if quantized := quantized_type(node):
+        return quantized
+    tensors = node.inputs or node.outputs
+    return next((FLOAT_NAMES[tensor.dtype] for tensor in tensors if tensor.dtype in FLOAT_NAMES), "other")
+
+
+def narrowest_type(model: Model) -> Precision:
+    types = {(FLOAT_NAMES | QUANTIZED_NAMES).get(each.dtype) for each in model.tensors().values()}
+    if has_quantizers(model):
+        return "int4" if "int4" in types else "fp8" if "fp8" in types else "int8"
+    return "bf16" if "bf16" in types else "fp16" if "fp16" in types else "fp32"
+
+
+def census(nodes: Iterable[Node]) -> Census:
+    counts: dict[str, Counter[str]] = {}
+    for node in nodes:
+        counts.setdefault(node.kind, Counter())[type_of(node)] += 1
+    return {kind: dict(sorted(counts[kind].items())) for kind in sorted(counts)}
+
+
+def census_by_graph(model: Model) -> dict[str, Census]:
+    """The main graph under "", and each subgraph under `node/attribute`."""
+    bodies = {
+        f"{node.name}/{key}": census(value.nodes)
+        for node in model.nodes()
+        for key, value in node.attrs.items()
+        if isinstance(value, gs.Graph)
+    }
+    return {"": census(model.graph.nodes)} | bodies

@@ -1,1 +1,0 @@
-"""The public functions, one module each, and the steps that they share."""

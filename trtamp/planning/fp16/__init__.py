@@ -1,0 +1,1 @@
+"""Decides which nodes can run in 16 bits."""

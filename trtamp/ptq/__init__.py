@@ -1,0 +1,1 @@
+"""Post-training quantization: calibration, smoothing, GPTQ and bias correction."""

@@ -1,0 +1,74 @@
+"""Rounds one layer's weight and corrects its bias, keeping each only if it helps on rows of other samples."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtamp import numerics
+from trtamp.numerics import FP16, FP32, Format
+from trtamp.ptq.gptq import gptq_levels
+
+_FEWEST_ROWS = 8
+_TESTING_ROWS = 192
+
+
+@dataclass(frozen=True)
+class Fit:
+    levels: np.ndarray
+    """[groups, outputs, inputs], in the quantized type."""
+    scales: np.ndarray
+    """[groups, outputs, blocks]"""
+    drift: np.ndarray | None = None
+    """[outputs]: the mean error of each, if taking it out helps."""
+    noise: float | None = None
+    """The error in the layer's output, as a share of its signal."""
+
+
+def fit_layer(
+    matrix: np.ndarray,
+    rows: tuple[np.ndarray, np.ndarray],
+    power: np.ndarray,
+    to: Format,
+    step: float | None,
+    block: int | None,
+) -> Fit:
+    """`matrix` is [groups, outputs, inputs]. `step` is the input's scale, or None if the input stays float."""
+    fitting, testing = rows
+    flat = matrix.reshape(-1, matrix.shape[2])
+    wanted = numerics.weight_scales(flat, to, 1 if block else 0, block)
+    # Exact in FP16 and in FP32, whichever the layer ends up with; unless FP16 cannot hold even the largest.
+    holder = FP16 if wanted.max() > numerics.FP16_MIN_NORMAL / 16 else FP32
+    scales = numerics.stored_scale(wanted, holder).astype(FP32).reshape(*matrix.shape[:2], -1)
+    each_scale = scales.repeat(block, 2) if block else scales
+    nearest = numerics.quantize(matrix, each_scale, to)
+    if min(len(fitting), len(testing)) < _FEWEST_ROWS:
+        return Fit(nearest, scales)
+
+    def rounded(inputs: np.ndarray) -> np.ndarray:
+        return inputs if step is None else numerics.dequantize(numerics.quantize(inputs, step, to), step)
+
+    testing = testing[:: -(-len(testing) // _TESTING_ROWS)]
+    exact, inputs = _products(testing, matrix), rounded(testing)
+    candidates = [nearest, gptq_levels(matrix, scales, fitting, power, to)]
+    weights = [numerics.dequantize(each, each_scale) for each in candidates]
+    errors = [_products(inputs, each) - exact for each in weights]
+    best = int(_energy(errors[1]) < _energy(errors[0]))
+    fitting = fitting[:: -(-len(fitting) // (4 * _TESTING_ROWS))]
+    drift = _products(rounded(fitting).mean(0, keepdims=True), weights[best]) - _products(
+        fitting.mean(0, keepdims=True), matrix
+    )
+    plain, corrected = _energy(errors[best]), _energy(errors[best] - drift)
+    noise = min(plain, corrected) / (_energy(exact) or 1.0)
+    return Fit(
+        candidates[best].astype(to.dtype, copy=False), scales, drift.ravel() if corrected < plain else None, noise
+    )
+
+
+def _products(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    return rows.swapaxes(0, 1) @ matrix.swapaxes(1, 2)
+
+
+def _energy(values: np.ndarray) -> float:
+    return float(np.square(values, dtype=np.float64).sum())

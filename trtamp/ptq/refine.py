@@ -1,0 +1,207 @@
+"""Smooths channels, chooses thresholds, rounds weights and corrects biases, for the layers that will be quantized."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from threadpoolctl import threadpool_limits
+
+from trtamp import numerics
+from trtamp.artifacts.plan import WeightEdit
+from trtamp.artifacts.refinement import RefinementFindings, Sketch
+from trtamp.graph.model import Model, Node
+from trtamp.graph.weighted_layer import WeightedLayer
+from trtamp.numerics import FP16, FP32, QUANTIZED, Precision
+from trtamp.parallel import in_parallel
+from trtamp.progress import Advance
+from trtamp.ptq.layer_fit import Fit, fit_layer
+from trtamp.ptq.layer_inputs import Recorder
+from trtamp.ptq.smoothing import (
+    Reader,
+    channel_peaks,
+    choose_factors,
+    choose_threshold,
+    choose_weight_factors,
+    smoothed_magnitudes,
+)
+from trtamp.ptq.smoothing_regions import Region, find_region, folded, fuses_a_factor, with_columns_scaled
+
+_USUAL_PEAKS = (2.0**-8, 2.0**13)  # outside these, the recorded magnitudes or FP16's range leave no room
+FP8_HEADROOM = 1.5
+"""FP8's error is relative, so room for unseen peaks costs almost nothing."""
+
+
+@dataclass(frozen=True)
+class Task:
+    model: Model
+    precision: Precision
+    layers: Sequence[WeightedLayer]
+    untouchable: Container[Node]
+    """Nodes whose weights and inputs must stay as they are."""
+    shortcuts: Mapping[str, WeightedLayer]
+    """Tensors that only an Add reads in INT8, each with the Conv that makes it."""
+    block_of: Callable[[WeightedLayer], int | None]
+
+
+@dataclass
+class Refinement:
+    edits: dict[WeightEdit, np.ndarray] = field(default_factory=dict)
+    thresholds: dict[str, float] = field(default_factory=dict)
+    """By tensor, after its factors."""
+    noise: dict[str, float] = field(default_factory=dict)
+    """By layer: the error in its output, as a share of the signal."""
+    balanced: dict[str, Sketch] = field(default_factory=dict)
+
+    @property
+    def findings(self) -> RefinementFindings:
+        return RefinementFindings(thresholds=self.thresholds, noise=self.noise, balanced=self.balanced)
+
+
+def refine(task: Task, recorder: Recorder, advance: Advance) -> Refinement:
+    usable = {each for each in task.layers if _is_usable(each, recorder)}
+    # Layers share a tensor's scale, so either all of them are refined or none is.
+    mixed = {each.input.name for each in task.layers if each not in usable}
+    axes: dict[str, int] = {}
+    mixed |= {
+        each.input.name for each in usable if axes.setdefault(each.input.name, each.channel_axis) != each.channel_axis
+    }
+    layers = [each for each in task.layers if each.input.name not in mixed]
+    with threadpool_limits(1, "blas"):
+        refiner = _Refiner(task, layers, recorder)
+        for layer, fit in zip(layers, in_parallel(refiner.fit, layers), strict=True):
+            refiner.keep(layer, fit)
+            advance(1)
+    return refiner.result
+
+
+def _is_usable(layer: WeightedLayer, recorder: Recorder) -> bool:
+    if not layer.is_plain or layer.weight.dtype != FP32:
+        return False
+    peak = channel_peaks(recorder.magnitudes(layer.input.name, layer.channel_axis).sum(0)).max()
+    return _USUAL_PEAKS[0] < peak < _USUAL_PEAKS[1] and float(numerics.peaks(layer.weight, None)) < _USUAL_PEAKS[1]
+
+
+class _Refiner:
+    def __init__(self, task: Task, layers: list[WeightedLayer], recorder: Recorder) -> None:
+        self._task, self._recorder, self.result = task, recorder, Refinement()
+        self._constants: dict[tuple[Node, int], np.ndarray] = {}
+        self._factors: dict[str, np.ndarray] = {}
+        self._unfolded: set[str] = set()
+        self._readers = dict(zip(layers, in_parallel(self._reader, layers), strict=True))
+        siblings: dict[str, list[WeightedLayer]] = {}
+        for layer in layers:
+            siblings.setdefault(layer.input.name, []).append(layer)
+        jobs = self._jobs(siblings) if task.precision != "fp8" else []
+        for (members, region), factors in zip(jobs, in_parallel(self._choose, jobs), strict=True):
+            if factors is not None and region is None:
+                self._factors[members[0].input.name] = factors
+                self._unfolded.add(members[0].input.name)
+            elif factors is not None and region is not None and self._fold(region, factors):
+                self._factors |= dict.fromkeys(region.tensors, factors)
+        self.result.edits |= {
+            WeightEdit(node=node.name, input=slot): each for (node, slot), each in self._constants.items()
+        }
+        readers = {name: [self._readers[each] for each in group] for name, group in siblings.items()}
+        for name, maker in task.shortcuts.items():
+            if name in self._factors:  # otherwise its calibrated scale still holds
+                readers[name] = [
+                    Reader.of(
+                        name, recorder.magnitudes(name, maker.channel_axis), np.ones((1, 1, maker.outputs, 1), FP32)
+                    )
+                ]
+        for name, group in readers.items() if task.precision != "int4" else ():
+            threshold, peak = choose_threshold(group, self._factors.get(name, np.ones(len(group[0].gains))))
+            self.result.thresholds[name] = threshold if task.precision == "int8" else peak * FP8_HEADROOM
+            if name in self._factors:
+                self.result.balanced[name] = Sketch.of(
+                    *smoothed_magnitudes(group[0].counts.sum(0), self._factors[name])
+                )
+
+    def _reader(self, layer: WeightedLayer) -> Reader:
+        name = layer.input.name
+        return Reader.of(name, self._recorder.magnitudes(name, layer.channel_axis), layer.matrix(layer.weight))
+
+    def _jobs(self, siblings: Mapping[str, list[WeightedLayer]]) -> list[tuple[list[WeightedLayer], Region | None]]:
+        """Sets of layers that share factors: those that read one region, or else one tensor through a Mul."""
+        task, exported = self._task, self._task.model.exported()
+        unrefined = set(task.layers) - set(self._readers)
+        jobs: list[tuple[list[WeightedLayer], Region | None]] = []
+        seen: set[str] = set()
+        for name, group in siblings.items():
+            region = None if name in seen else find_region(group[0], task.untouchable, exported)
+            if region and unrefined.isdisjoint(region.readers):
+                jobs.append(([each for each in region.readers if each in self._readers], region))
+                seen.update(region.tensors)
+            elif name not in seen and fuses_a_factor(group[0].input):
+                jobs.append((group, None))
+        return jobs
+
+    def _choose(self, job: tuple[list[WeightedLayer], Region | None]) -> np.ndarray | None:
+        readers, block = [self._readers[each] for each in job[0]], self._task.block_of(job[0][0])
+        factors = choose_weight_factors(readers, block) if block else choose_factors(readers)
+        # The graph multiplies by the inverse, which must be exact in FP16.
+        return None if factors is None else 1 / (1 / factors).astype(FP16).astype(np.float64)
+
+    def _constant(self, node: Node, slot: int) -> np.ndarray:
+        return self._constants.get((node, slot), node.inputs[slot].values)
+
+    def _fold(self, region: Region, factors: np.ndarray) -> bool:
+        changed = folded(region, factors, self._constants)
+        if not all(
+            each.dtype == FP32 and numerics.peaks(each, None) < numerics.FP16_MAX / 2 for each in changed.values()
+        ):
+            return False
+        self._constants |= changed
+        return True
+
+    def fit(self, layer: WeightedLayer) -> Fit:
+        name, to = layer.input.name, QUANTIZED[self._task.precision]
+        factors = self._factors.get(name, np.ones(layer.channels))
+        matrix = layer.matrix(self._constant(layer.node, 1))
+        matrix = with_columns_scaled(matrix, factors) if name in self._unfolded else matrix
+        fitting, testing = (
+            np.multiply(rows, (1 / factors).astype(FP32)[:, None], out=rows).reshape(
+                len(rows), layer.groups, layer.depth
+            )
+            for rows in self._recorder.rows(layer)
+        )
+        power = (self._readers[layer].power / factors**2).repeat(matrix.shape[3]).reshape(layer.groups, -1)
+        step = self.result.thresholds[name] / to.limit if name in self.result.thresholds else None
+        matrix = matrix.reshape(layer.groups, -1, layer.depth)
+        return fit_layer(matrix, (fitting, testing), power, to, step, self._task.block_of(layer))
+
+    def keep(self, layer: WeightedLayer, fit: Fit) -> None:
+        node, name, edits = layer.node, layer.input.name, self.result.edits
+        edit = partial(WeightEdit, node=node.name, type=self._task.precision)
+        if name in self._unfolded:
+            edits[edit(input=0, role="factors")] = (
+                (1 / self._factors[name]).astype(FP32).reshape(-1, *[1] * len(layer.kernel))
+            )
+        edits[edit(input=1, role="integers")] = layer.from_matrix(fit.levels.view(np.int8))
+        blocks = fit.scales[0].T if layer.output_axis else fit.scales[0]
+        edits[edit(input=1, role="scales")] = (
+            np.ascontiguousarray(blocks) if self._task.block_of(layer) else fit.scales.ravel()
+        )
+        if fit.drift is not None and (place := self._bias_of(layer)):
+            bias = self._constant(*place) if place[0].operand(place[1]) is not None else np.float32(0)
+            corrected = bias - fit.drift * node.attrs.get("alpha", 1.0) / node.attrs.get("beta", 1.0)
+            edits[edit(node=place[0].name, input=place[1], role="correction", layer=node.name)] = np.asarray(
+                corrected, FP32
+            )
+        if fit.noise is not None:
+            self.result.noise[node.name] = fit.noise
+
+    def _bias_of(self, layer: WeightedLayer) -> tuple[Node, int] | None:
+        """Where a correction can go with no new node: the layer's own bias, or the Add that is its only reader."""
+        node = layer.node
+        if node.op != "MatMul":
+            bias = node.operand(2)
+            return (node, 2) if node.attrs.get("beta", 1.0) and not isinstance(bias, gs.Variable) else None
+        readers = node.outputs[0].outputs
+        if len(readers) == 1 and readers[0].kind == "Add" and readers[0] not in self._task.untouchable:
+            return next(((readers[0], slot) for slot in (0, 1) if readers[0].constant(slot) is not None), None)
+        return None

@@ -1,0 +1,166 @@
+"""Builds a strongly typed engine, and on failure finds the node at fault."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import signal
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from trtamp.artifacts.manifest import EngineInfo
+from trtamp.artifacts.shapes import Profile, ShapeValues
+from trtamp.errors import BuildError, InputError, MachineError, one_line
+from trtamp.files import Scratch, replacing, writing
+from trtamp.graph.exporter import save_model
+from trtamp.graph.model import Model, Node
+from trtamp.graph.sparsity import has_sparse_layers
+from trtamp.graph.subgraph import prefix, prefix_ends
+from trtamp.graph.type_counts import quantized_type
+from trtamp.numerics import FLOAT_NAMES, QUANTIZED_NAMES
+from trtamp.progress import Advance
+from trtamp.runtime.builder_client import Transcript, run_child
+from trtamp.runtime.engine_layers import parse_layers
+from trtamp.runtime.targets import MODULES, TITLES, Target, gpu_names
+
+_NO_DRIVER = re.compile(r"CUDA driver version is insufficient|cudaError 35|Unable to determine GPU")
+_NOT_IN_RTX = {"NonMaxSuppression", "NonZero", "RoiAlign"}
+_NO_SUCH_OPERATOR = re.compile(r"^false$|Plugin not found|not found in plugin registry|failed to load \w+ plugin")
+_NO_SUCH_TYPE = {"int16", "uint16", "uint32", "uint64", "complex64", "complex128"}
+_ASSERTION = re.compile(r'^(?:Assertion failed: )?.*&& "(.*?)\.?"$')
+
+
+@dataclass(frozen=True)
+class BuildJob:
+    target: Target
+    profiles: Sequence[Profile] = ()
+    shape_values: Mapping[str, ShapeValues] = field(default_factory=dict)
+    """For each input that may be a shape tensor."""
+    plugins: Sequence[str] = ()
+    sparse: bool = False
+
+
+def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance) -> EngineInfo:
+    """`onnx_path` holds `model`."""
+    names = {**FLOAT_NAMES, **QUANTIZED_NAMES}
+    types = {names.get(each.dtype, "") for each in model.tensors().values()}
+    convolves = any(node.op == "Conv" and quantized_type(node) == "int8" for node in model.nodes())
+    target = replace(job.target, capabilities=job.target.for_types(types, convolves))
+    job = replace(job, target=target, sparse=has_sparse_layers(model))
+    seen = _attempt(onnx_path, engine_path, job, advance)
+    while not job.target.chosen and (rest := _without_refusing_gpus(job.target.capabilities, seen)):
+        job = replace(job, target=replace(job.target, capabilities=rest))
+        seen = _attempt(onnx_path, engine_path, job, advance)
+    if not seen.last("built"):
+        raise _explained(model, seen, job, advance)
+    return EngineInfo(
+        backend="rtx" if job.target.backend == "rtx" else "tensorrt",
+        version=job.target.version,
+        gpus=tuple(gpu_names(job.target.capabilities)),
+        bytes=engine_path.stat().st_size,
+        # Only TensorRT-RTX is known to list every layer in its log.
+        layers=parse_layers(seen.last("layers") or "") if job.target.backend == "rtx" else (),
+        version_compatible=job.target.settings.version_compatible,
+        hardware_compatible=job.target.settings.hardware_compatible and job.target.backend == "tensorrt",
+        sparse_weights=job.sparse,
+        plugins=tuple(map(os.path.basename, job.plugins)),
+        shape_values={name: job.shape_values[name] for name in seen.all("sets_a_shape")},
+    )
+
+
+def _refusing_gpus(seen: Transcript) -> set[int]:
+    """Some GPUs lack an operation in one type only, as sm75 lacks an FP32 MatMul."""
+    return {int(each) for text in seen.all("error") for each in re.findall(r"\(SM(\d+)\)", text)}
+
+
+def _without_refusing_gpus(capabilities: tuple[int, ...], seen: Transcript) -> tuple[int, ...]:
+    """Empty if there is nothing to try again."""
+    refusing = set() if seen.last("built") else _refusing_gpus(seen).intersection(capabilities)
+    return tuple(each for each in capabilities if refusing and each not in refusing)
+
+
+def _attempt(onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance) -> Transcript:
+    settings, scratch = job.target.settings, Scratch()
+    cache = settings.timing_cache if job.target.backend == "tensorrt" else None
+    request = {
+        "module": MODULES[job.target.backend],
+        "model": str(onnx_path),
+        "engine": str(engine_path),
+        "capabilities": job.target.capabilities,
+        "profiles": [{name: span.as_json() for name, span in profile.items()} for profile in job.profiles],
+        "values": job.shape_values,
+        "plugins": job.plugins,
+        "sparse": job.sparse,
+        "workspace": settings.workspace,
+        "version_compatible": settings.version_compatible,
+        "hardware_compatible": settings.hardware_compatible,
+        "timing_cache": cache and {"old": str(cache) if cache.exists() else None, "new": str(scratch.path / "timings")},
+    }
+    seen = run_child(request, advance)
+    if seen.last("foreign_cache"):
+        raise InputError(f"'{cache}' is not a timing cache of this TensorRT and GPU. Name another with --timing-cache.")
+    if cache and seen.last("built"):
+        with replacing(cache) as draft:
+            shutil.copyfile(scratch.path / "timings", draft)
+    if code := seen.last("errno"):
+        with writing(engine_path):
+            raise OSError(code, os.strerror(code))
+    if name := seen.last("needs_values"):
+        raise InputError(f"The values of the input {name!r} set a shape, so the engine needs their range. Give --data.")
+    if seen.status == -signal.SIGINT:
+        raise KeyboardInterrupt
+    if seen.status == -getattr(signal, "SIGKILL", 9):
+        raise MachineError("The builder was killed, most likely for lack of memory. Free some, or use smaller shapes.")
+    return seen
+
+
+def _explained(model: Model, seen: Transcript, job: BuildJob, advance: Advance) -> BuildError:
+    nodes = {node.name: node for node in model.nodes()}
+    title = TITLES[job.target.backend]
+    errors = [text for text in (*seen.all("why"), *seen.all("error")) if not _NO_DRIVER.search(text)]
+    if seen.status:
+        what, cause = "aborts on", seen.noise or f"exit status {seen.status}"
+    else:
+        what, cause = (
+            "cannot parse" if seen.all("refused") else "cannot build",
+            errors[0] if errors else "it gives no reason",
+        )
+    named = [*reversed(seen.all("refused")), seen.last("parsing")]
+    node = next((nodes[name] for name in named if name in nodes), None) or _first_failing(model, job, advance)
+    if node is None:
+        return BuildError(f"{title} {what} the model: {one_line(cause)}. Check the shapes, or try the other --backend.")
+    cause = _ASSERTION.sub(r"\1", cause.strip())
+    if node.is_custom:
+        advice = (
+            "Give its plugin with --plugin-library and --backend tensorrt, or cut the graph before it with --outputs."
+        )
+    elif foreign := _NO_SUCH_TYPE.intersection(str(each.dtype) for each in (*node.inputs, *node.outputs)):
+        cause, advice = f"it has no {min(foreign)}", "Export the model with int32, int64 or a float type in its place."
+    elif node.op in _NOT_IN_RTX and job.target.backend == "rtx":
+        cause, advice = f"it has no {node.op}", "Use --backend tensorrt, or cut the graph before it with --outputs."
+    elif _NO_SUCH_OPERATOR.search(cause):
+        cause, advice = (
+            f"it has no {node.op}",
+            "Export the model without it, or cut the graph before it with --outputs.",
+        )
+    elif _refusing_gpus(seen):
+        advice = "Give it another type with --keep, or choose another --gpu."
+    else:
+        advice = "Check the shapes, cut the graph before it with --outputs, or try the other --backend."
+    return BuildError(f"{title} {what} node {node.name!r} ({node.kind}): {one_line(cause)}. {advice}", node.name)
+
+
+def _first_failing(model: Model, job: BuildJob, advance: Advance) -> Node | None:
+    """The builder's errors name fused regions, or nothing. So build ever shorter prefixes of the graph."""
+    scratch, nodes, ends = Scratch(), model.graph.nodes, prefix_ends(model)
+    job = replace(job, target=replace(job.target, capabilities=job.target.capabilities[:1]))
+
+    def fails(end: int) -> bool:
+        save_model(prefix(model, end), scratch.path / "part.onnx")
+        return not _attempt(scratch.path / "part.onnx", scratch.path / "part.engine", job, advance).last("built")
+
+    first = bisect_left(ends, True, key=fails)
+    return nodes[ends[first]] if first < len(ends) else None

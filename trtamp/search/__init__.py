@@ -1,1 +1,0 @@
-"""Widens a plan until it is within tolerance."""

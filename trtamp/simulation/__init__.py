@@ -1,1 +1,0 @@
-"""Runs a typed graph on ONNX Runtime with real rounding."""

@@ -1,0 +1,1 @@
+"""Simulates a typed model, and measures its outputs against FP32's."""

@@ -1,0 +1,1 @@
+"""Compares two models tensor by tensor."""
