@@ -8,8 +8,8 @@ import trtamp
 PACKAGE = Path(trtamp.__file__).parent
 TIERS = [
     "errors",
-    "files parallel progress",
-    "lazy_arrays numerics train_options",
+    "files flags parallel progress",
+    "lazy_arrays numerics options",
     "artifacts",
     "graph",
     "data",
@@ -28,17 +28,23 @@ TIER = {name: index for index, names in enumerate(TIERS) for name in names.split
 
 
 def imports():
+    """Those that run. An annotation may name any type."""
     for path in PACKAGE.rglob("*.py"):
         unit = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for each in ast.walk(ast.parse(path.read_text())):
+        tree = ast.parse(path.read_text())
+        tree.body = [
+            each for each in tree.body if not (isinstance(each, ast.If) and ast.unparse(each.test) == "TYPE_CHECKING")
+        ]
+        for each in ast.walk(tree):
             if isinstance(each, ast.ImportFrom):
-                yield unit, each.module
+                yield from ((unit, f"{each.module}.{alias.name}") for alias in each.names)
             elif isinstance(each, ast.Import):
                 yield from ((unit, alias.name) for alias in each.names)
 
 
-def test_imports_point_only_to_earlier_tiers():
+def test_imports_point_only_to_earlier_tiers_so_packages_have_no_cycle():
     edges = {(unit, module.split(".")[1]) for unit, module in imports() if module.startswith("trtamp.")}
+    edges -= {(unit, "__version__") for unit in TIER}
     wrong = {(unit, target) for unit, target in edges if unit != target and TIER[target] >= TIER[unit]}
     assert edges and not wrong
 

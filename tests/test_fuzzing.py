@@ -22,7 +22,6 @@ from trtamp.artifacts.calibration import Calibration
 from trtamp.artifacts.calibration_cache import read_cache, write_cache
 from trtamp.artifacts.manifest import Manifest
 from trtamp.artifacts.plan import Plan
-from trtamp.data.decoding import Decoding
 from trtamp.data.labels import read_labels
 from trtamp.data.profiles import from_trtexec, parse_profiles
 from trtamp.data.readers.image_transforms import parse_preprocessing
@@ -31,6 +30,7 @@ from trtamp.data.samples import read_samples
 from trtamp.graph.load import load_model
 from trtamp.graph.model import Variable
 from trtamp.graph.pins import parse_pins, resolve_pins
+from trtamp.options import DataOptions
 from trtamp.runtime.engine_layers import parse_layers
 from trtamp.verification.tolerance import parse_tolerance
 
@@ -228,7 +228,7 @@ def test_preprocessing_steps(text, size, given_size):
 def test_images(write, data):
     with refusable:
         inputs = [Variable("x", np.dtype("float32"), [1, 3, 8, 8])]
-        assert read_samples(write("a.png", data), inputs, None, Decoding("vit")).count == 1
+        assert read_samples(write("a.png", data), inputs, None, DataOptions(preprocess="vit")).count == 1
 
 
 @settings(max_examples=300)
@@ -247,7 +247,7 @@ def test_images(write, data):
 def test_texts(write, text, suffix, options):
     path = write(f"a.{suffix}", text)
     with refusable:
-        samples = read_samples(path, TOKENS, None, Decoding(None, f"{path.parent}{options}"))
+        samples = read_samples(path, TOKENS, None, DataOptions(tokenizer=f"{path.parent}{options}"))
         labels = read_labels(None, samples, False)
         assert sum(batch.real for batch in samples) == samples.count and (
             labels is None or len(labels) == samples.count

@@ -14,7 +14,7 @@ from PIL import Image
 
 import trtamp
 from trtamp.cli import main
-from trtamp.polygraphy.loaders import DataFromFiles
+from trtamp.polygraphy import DataFromFiles
 
 ROOT = Path(__file__).parent.parent
 LOADER = """import numpy as np

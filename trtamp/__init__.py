@@ -10,9 +10,12 @@ from trtamp.errors import BuildError, InputError, MachineError, ToleranceError, 
 
 if TYPE_CHECKING:
     from trtamp.api.bench import bench
+    from trtamp.api.build import build
     from trtamp.api.build_plugins import build_plugins
     from trtamp.api.calibrate import calibrate
     from trtamp.api.compare import compare
+    from trtamp.api.compile import compile
+    from trtamp.api.convert import convert
     from trtamp.api.debug import debug
     from trtamp.api.demo import demo
     from trtamp.api.doctor import doctor
@@ -22,11 +25,7 @@ if TYPE_CHECKING:
     from trtamp.api.run import run
     from trtamp.artifacts.calibration import Calibration
     from trtamp.artifacts.plan import Plan
-    from trtamp.compiler.build import build
-    from trtamp.compiler.driver import compile
-    from trtamp.compiler.options import CompileOptions
-    from trtamp.conversions.driver import convert
-    from trtamp.planning.policy import OpLists
+    from trtamp.options import CompileOptions, OpLists
     from trtamp.progress import Progress
     from trtamp.ptq.observe import Collector
     from trtamp.reporting.result import Result
@@ -71,15 +70,15 @@ __all__ = [
 _HOMES = {
     "Calibration": "artifacts.calibration",
     "Collector": "ptq.observe",
-    "CompileOptions": "compiler.options",
-    "OpLists": "planning.policy",
+    "CompileOptions": "options",
+    "OpLists": "options",
     "Plan": "artifacts.plan",
     "Progress": "progress",
     "Result": "reporting.result",
-    "build": "compiler.build",
+    "build": "api.build",
     "build_plugins": "api.build_plugins",
     "calibrate": "api.calibrate",
-    "compile": "compiler.driver",
+    "compile": "api.compile",
     "demo": "api.demo",
     "doctor": "api.doctor",
     "inspect": "api.inspect",
@@ -87,7 +86,7 @@ _HOMES = {
     "run": "api.run",
     "bench": "api.bench",
     "export_triton": "api.export_triton",
-    "convert": "conversions.driver",
+    "convert": "api.convert",
     "finetune": "api.finetune",
     "compare": "api.compare",
     "debug": "api.debug",

@@ -119,3 +119,10 @@ def _remove(path: Path) -> None:
 def input_files(*sources: object) -> tuple[Path, ...]:
     paths = [each for each in sources if isinstance(each, str | os.PathLike) and not str(each).startswith(HUB)]
     return tuple(Path(each).resolve() for each in paths)
+
+
+def files_read(model: object, options: object) -> tuple[Path, ...]:
+    """The inputs of a run, which its output must not replace."""
+    names = ("data", "eval_data", "labels", "eval_labels")
+    libraries = (each for name in ("ort_libraries", "plugin_libraries") for each in getattr(options, name, ()))
+    return input_files(model, *(getattr(options, name, None) for name in names), *libraries)

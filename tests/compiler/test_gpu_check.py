@@ -9,18 +9,25 @@ from kit import model
 
 import trtamp
 from trtamp.artifacts.manifest import GpuCheck
-from trtamp.compiler.evaluator import Court
-from trtamp.compiler.gpu_check import examine, gpu_shortfall, pick_fastest, slower_than_fp16
+from trtamp.compiler.auto_precision import pick_fastest
+from trtamp.compiler.driver import compile_model
+from trtamp.compiler.evaluator import Evaluator
+from trtamp.compiler.gpu_check import examine, gpu_shortfall, slower_than_fp16
+from trtamp.compiler.request import Request
+from trtamp.compiler.search.trials import Split
 from trtamp.compiler.setup import set_up
 
 SOFTMAX = "(float[N,T] x) => (float[N,T] y) {{ {} }}"
 
 
+def setup_for(source, **options):
+    return set_up(source, Request.of(trtamp.CompileOptions(**options, engine=False)), trtamp.Progress())
+
+
 def examined(source, folder, data, shapes):
-    job = set_up(source, trtamp.CompileOptions(data=data, shapes=shapes, engine=False), trtamp.Progress())
-    court = Court(job.source, job.model, job.evidence, job.tolerance, job.progress)
+    setup = setup_for(source, data=data, shapes=shapes)
     with trtamp.Engine(folder, simulate=True) as engine:
-        return examine(engine, job, job.model, court.held_out)
+        return examine(engine, setup, setup.model, Evaluator(setup).verifier(Split.VALIDATION))[0]
 
 
 def test_every_profiles_ends_are_run_and_batches_are_cut_or_filled_to_fit(tmp_path):
@@ -43,30 +50,27 @@ def test_an_engine_that_is_right_only_at_batch_one_fails(tmp_path):
 
 def test_a_near_miss_on_the_gpu_tightens_the_search_once():
     source = kit.mlp()
-    options = trtamp.CompileOptions(data=kit.noise(source), tolerance="sqnr=60", engine=False)
-    job, result = (
-        set_up(source, options, trtamp.Progress()),
-        kit.convert(source, data=options.data, tolerance="sqnr=60"),
-    )
-    court, simulated = Court(job.source, job.model, job.evidence, job.tolerance, job.progress), result.verification
-    assert court.judges.held_out(result.plan).passed
-    assert not court.make_room_for(simulated.replace(passed=False, excess=100.0), simulated.replace(excess=0.5))
-    assert court.make_room_for(simulated.replace(passed=False, excess=1.2), simulated.replace(excess=0.5))
-    assert court.judges.held_out(result.plan).passed == (simulated.excess * 2.4 <= 1)
-    assert not court.make_room_for(simulated.replace(passed=False, excess=1.2), simulated.replace(excess=0.5))
+    options = {"data": kit.noise(source), "tolerance": "sqnr=60"}
+    evaluator, result = Evaluator(setup_for(source, **options)), kit.convert(source, **options)
+    simulated = result.verification
+    assert evaluator.evaluate(result.plan, Split.VALIDATION).passed
+    assert not evaluator.make_room_for(simulated.replace(passed=False, excess=100.0), simulated.replace(excess=0.5))
+    assert evaluator.make_room_for(simulated.replace(passed=False, excess=1.2), simulated.replace(excess=0.5))
+    assert evaluator.evaluate(result.plan, Split.VALIDATION).passed == (simulated.excess * 2.4 <= 1)
+    assert not evaluator.make_room_for(simulated.replace(passed=False, excess=1.2), simulated.replace(excess=0.5))
 
 
-def timed(result, milliseconds):
+def timed(source, precision, milliseconds):
+    options = trtamp.CompileOptions(precision=precision, data=kit.noise(source), engine=False)
     check = GpuCheck(device="a GPU", latency_ms=milliseconds)
-    return type(result)(**vars(result) | {"manifest": result.manifest.replace(gpu=check, ran_on_gpu=True)})
+    return compile_model(source, options, trtamp.Progress()).described(gpu=check, ran_on_gpu=True)
 
 
 @pytest.mark.parametrize(("int8_ms", "winner"), [(1.0, "int8"), (1.95, "fp16"), (3.0, "fp16")])
 def test_auto_takes_a_narrower_type_only_if_it_is_clearly_faster(int8_ms, winner):
     source = kit.mlp()
-    half, narrow = (kit.convert(source, kind, data=kit.noise(source)) for kind in ("fp16", "int8"))
-    half, narrow = timed(half, 2.0), timed(narrow, int8_ms)
-    best = pick_fastest([half, narrow], [])
+    half, narrow = timed(source, "fp16", 2.0), timed(source, "int8", int8_ms)
+    best = pick_fastest([half, narrow]).seal()
     assert (
         best.manifest.precision == winner
         and f"fp16 2 ms, int8 {int8_ms:.3g} ms" in (best.folder / "report.html").read_text()

@@ -89,7 +89,7 @@ def test_a_later_pin_wins_and_an_exact_name_is_no_pattern():
 def test_require_fails_below_its_share():
     source = mlp()
     assert convert(source, keep=["first"], require="fp16=0.5").manifest.multiply_adds == {"fp16": 0.5, "fp32": 0.5}
-    with pytest.raises(trtamp.ToleranceError, match=r"Only 50\.0% of the multiply-adds are fp16"):
+    with pytest.raises(trtamp.ToleranceError, match=r"Only 50\.0% of the MACs are fp16"):
         convert(source, keep=["first"], require="fp16=0.8")
 
 

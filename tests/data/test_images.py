@@ -7,9 +7,9 @@ from kit import convert, model, random
 from PIL import Image
 
 import trtamp
-from trtamp.data.decoding import Decoding
 from trtamp.data.samples import read_samples
 from trtamp.graph.model import Variable
+from trtamp.options import DataOptions
 
 
 def picture(height=20, width=30):
@@ -22,7 +22,7 @@ def save(path, pixels, **options):
 
 
 def read(folder, steps, shape=("N", 3, "H", "W"), dtype="float32", limit=None):
-    return read_samples(folder, [Variable("x", np.dtype(dtype), list(shape))], limit, Decoding(steps))
+    return read_samples(folder, [Variable("x", np.dtype(dtype), list(shape))], limit, DataOptions(preprocess=steps))
 
 
 def values(*arguments, **options):

@@ -5,10 +5,10 @@ import pytest
 from kit import convert, model, normal, weight
 
 import trtamp
-from trtamp.data.decoding import Decoding
 from trtamp.data.labels import read_labels
 from trtamp.data.samples import read_samples
 from trtamp.graph.model import Variable
+from trtamp.options import DataOptions
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "good", "bad", "film", ",", '"', "very"]
 ROWS = [[2, 4, 5, 7, 3], [2, 6, 8, 10, 6, 3], [2, 9, 5, 9, 7, 3]]
@@ -27,7 +27,9 @@ def read(tmp_path):
         if name:
             (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         inputs = [Variable(each, np.dtype("int64"), list(shape)) for each in names]
-        return read_samples(tmp_path / name if name else text, inputs, limit, Decoding(None, f"{tmp_path}{settings}"))
+        return read_samples(
+            tmp_path / name if name else text, inputs, limit, DataOptions(tokenizer=f"{tmp_path}{settings}")
+        )
 
     return read
 

@@ -290,7 +290,7 @@ def test_bisection_finds_the_first_node_after_which_two_runs_part(culprit):
         other = part.copy()
         for node in (each for each in other.nodes() if each.name == culprit):
             node.attrs["alpha"] = 2.0
-        tried.append(found := Verifier.measuring(part, samples).judge(other))
+        tried.append(found := Verifier.measuring(part, samples).verify(other))
         return found if found.db < 60 else None
 
     assert first_departure(source, departure).node == culprit and len(tried) <= 4
@@ -314,8 +314,8 @@ def test_a_layer_that_magnifies_rounding_is_cured_with_the_one_before():
 
 def test_a_compile_finds_that_layer_in_a_few_trials(monkeypatch):
     source, data = large_scores()
-    trials, judge = [], Verifier.judge
-    monkeypatch.setattr(Verifier, "judge", lambda *arguments: trials.append(1) or judge(*arguments))
+    trials, verify = [], Verifier.verify
+    monkeypatch.setattr(Verifier, "verify", lambda *arguments: trials.append(1) or verify(*arguments))
     result = kit.convert(source, data=data)
     assert set(result.manifest.widened) == {"scores", "soft"} and len(trials) <= 7
 

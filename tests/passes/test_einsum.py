@@ -7,6 +7,7 @@ from kit import convert, model, noise, normal, ops, run, sqnr, types
 import trtamp
 from trtamp.graph.exporter import save_model
 from trtamp.graph.load import load_model
+from trtamp.passes.context import Context
 from trtamp.passes.einsum import einsums_to_matmuls
 
 SIZES = dict(zip("abcdef", (2, 3, 4, 5, 2, 3), strict=True))
@@ -37,7 +38,9 @@ def test_any_equation_keeps_its_values_and_a_plain_product_becomes_a_matmul(tmp_
     text = f"(float{list(x.shape)} x) => (float{list(expected.shape) or ''} y)"
     loaded = load_model(model(f'{text} {{ y = Einsum<equation="{terms}->{result}">({operands}) }}', w=w))
     overlap = set(own) & set(theirs)
-    assert einsums_to_matmuls(loaded) == bool(plain and overlap and overlap < set(own) and overlap < set(theirs))
+    assert einsums_to_matmuls(loaded, Context()) == bool(
+        plain and overlap and overlap < set(own) and overlap < set(theirs)
+    )
     save_model(loaded, path := tmp_path_factory.mktemp("einsum") / "model.onnx")
     np.testing.assert_allclose(run(path, {"x": x})[0], expected, atol=1e-5, strict=True)
 

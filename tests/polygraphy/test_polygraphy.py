@@ -11,8 +11,7 @@ from polygraphy.comparator import Comparator, SimpleCompareFunc
 from polygraphy.json import save_json
 
 import trtamp
-from trtamp.polygraphy.loaders import CompiledModel, DataFromFiles
-from trtamp.polygraphy.runner import TrtampRunner
+from trtamp.polygraphy import CompiledModel, DataFromFiles, TrtampRunner
 
 
 @pytest.fixture

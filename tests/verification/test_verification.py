@@ -89,11 +89,11 @@ def test_small_channels_beside_large_ones_are_judged_apart():
     "tolerance",
     ["sqnr=50", "y:sqnr=50", "cosine=0.999995", "abs=0.004,rel=0.001", ["sqnr=10", "y:abs=0.004"], " SQNR = 50 "],
 )
-def test_each_form_of_tolerance_widens_until_it_holds(tolerance):
+def test_each_form_of_tolerance_falls_back_until_it_holds(tolerance):
     source = mlp()
     result = convert(source, "int8", data=noise(source), tolerance=tolerance)
     assert set(types(result).values()) == {"fp16"} and worst_db(result) > 50
-    assert "none of the work has that type" in result.summary()
+    assert "none of the MACs have that type" in result.summary()
 
 
 def test_none_measures_and_never_widens():
@@ -120,7 +120,7 @@ def test_top1_drop_uses_the_labels_of_the_held_out_samples():
         convert(source, data=x, labels=labels[1:])
 
 
-def test_the_search_widens_only_the_harmful_layer():
+def test_only_the_sensitive_layer_falls_back():
     spiky = np.ones(32, np.float32)
     spiky[0] = 3000
     b = weight(32, 32)
@@ -133,7 +133,7 @@ def test_the_search_widens_only_the_harmful_layer():
     )
     result = convert(source, "int8", data=normal(64, 32), calibrator="max")
     assert [types(result)[name] for name in ("first", "harmful", "last")] == ["int8", "fp16", "int8"]
-    assert result.plan.nodes["harmful"].reason == "widened to meet the tolerance"
+    assert result.plan.nodes["harmful"].reason == "fell back to meet the tolerance"
 
 
 def test_the_search_finds_what_16_bits_cannot_do():

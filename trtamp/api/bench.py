@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from trtamp.data.batch_layout import Feed, batched_inputs
-from trtamp.data.decoding import Decoding
-from trtamp.data.samples import Data, read_samples
+from trtamp.data.samples import read_samples
 from trtamp.errors import InputError
 from trtamp.files import PathLike
+from trtamp.options import DataOptions
 from trtamp.progress import Progress
 from trtamp.serving.batching import batch_range, variables, with_batch
 from trtamp.serving.bundle import Bundle
@@ -27,18 +27,16 @@ def bench(
     batch: int | Iterable[int] = (),
     concurrency: int | Iterable[int] = (1, 2),
     seconds: float = 1.0,
-    data: Data | None = None,
-    samples: int | None = None,
-    preprocess: str | None = None,
-    tokenizer: PathLike | None = None,
     progress: bool | Progress = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """Time each engine at each batch size and concurrency, with and without transfers. `options` go to `Engine`.
+    """Time each engine at each batch size and concurrency, with and without transfers.
 
-    The batch sizes default to the least, usual and greatest of the first engine's profiles. The inputs are noise, or
-    the first sample of `data`. Each row's `speedup` is its throughput over the first engine's in the same case.
+    The batch sizes default to the min, opt and max of the first engine's profiles. The inputs are noise, or the first
+    sample of `data`. Each row's `speedup` is its throughput over the first engine's in the same case. `options` are
+    `DataOptions`, and `Engine`'s.
     """
+    reading = DataOptions.take(options)
     bundles = list(map(Bundle.open, [paths] if isinstance(paths, str | os.PathLike) else paths))
     sizes, threads = _numbers(batch), _numbers(concurrency)
     if not (bundles and threads):
@@ -55,9 +53,9 @@ def bench(
     for bundle in bundles:
         with Engine(bundle.path, **options) as engine:
             engines.append({"path": str(bundle.path), "runs_on": engine.runs_on, "simulated": engine.simulated})
-            if data is not None and engine.inputs != read_for:  # an iterable may not come twice
-                read_for, decoding = engine.inputs, Decoding(preprocess, tokenizer)
-                sample = read_samples(data, variables(read_for), samples or 1, decoding).one()
+            if reading.data is not None and engine.inputs != read_for:  # an iterable may not come twice
+                read_for = engine.inputs
+                sample = read_samples(reading.data, variables(read_for), reading.samples or 1, reading).one()
             feeds = _feeds(engine, sizes, sample)
             sizes = [size for size in feeds if size]
             cases = [

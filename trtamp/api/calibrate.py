@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from trtamp.artifacts.calibration import Calibration
-from trtamp.data.decoding import Decoding
 from trtamp.data.samples import Data
 from trtamp.errors import InputError
-from trtamp.files import PathLike, input_files, read_text
+from trtamp.files import PathLike, files_read, read_text
 from trtamp.graph.load import ModelSource, load_model
+from trtamp.options import CalibrateOptions
+from trtamp.passes.context import Context
 from trtamp.passes.standard import prepare_graph
 from trtamp.planning.qdq.sites import tensors_to_quantize
 from trtamp.progress import Progress
-from trtamp.ptq.collect import Calibrator, check_options, choose_scales, collect
+from trtamp.ptq.collect import check_options, choose_scales, collect
 from trtamp.ptq.observe import Collector
 from trtamp.ptq.scales import merge_statistics
 from trtamp.ptq.stored import CalibrationSource, stored_calibration
@@ -27,42 +29,38 @@ def calibrate(
     data: Data | None = None,
     output: PathLike | None = None,
     *,
-    samples: int | None = None,
-    preprocess: str | None = None,
-    tokenizer: PathLike | None = None,
-    calibrator: Calibrator = None,
-    percentile: float | None = None,
-    placement: str = "fused",
     merge: Iterable[CalibrationSource] = (),
     file_format: str | None = None,
-    ort_libraries: Iterable[PathLike] = (),
     progress: bool | Progress = False,
+    **options: Any,
 ) -> Calibration:
     """Observe `model` on all of `data`, and choose its INT8 scales.
 
     `merge` joins stored calibrations with each other and with that one. One stored calibration alone is converted, or
     given new scales if a `calibrator` is named. `output` is written only once everything has worked.
+    `options` are the fields of `CalibrateOptions`.
     """
-    progress = Progress.of(progress)
-    check_options(calibrator, percentile, placement)
+    chosen, progress = CalibrateOptions.of({**options, "data": data}), Progress.of(progress)
+    calibrator, percentile = chosen.calibrator, chosen.percentile
+    check_options(calibrator, percentile, chosen.placement)
     merge = [merge] if isinstance(merge, str | os.PathLike | Calibration) else list(merge)
     if data is None and not merge:
         raise InputError("There is nothing to calibrate on. Give real inputs with --data, or shards with --merge.")
     if model is None and data is not None:
         raise InputError("Calibrating on data needs the model. Give its path.")
     if output is not None:
-        _check_output(Path(output), input_files(model, data))
+        _check_output(Path(output), files_read(model, chosen))
     with progress.stage("load"):
-        source = None if model is None else load_model(model, ort_libraries)
+        source = None if model is None else load_model(model, chosen.ort_libraries)
         shards = [stored_calibration(each, source) for each in merge]
     if source is not None and data is not None:
-        inputs = InputProbe(source, Decoding(preprocess, tokenizer))
+        inputs = InputProbe(source, chosen)
         with progress.stage("read data"):
-            read = inputs.tried(inputs.read(data, samples))
+            read = inputs.read(data, chosen.samples)
         with progress.stage("clean up"):
-            prepared, _ = prepare_graph(source, ["int8"])
+            prepared, _ = prepare_graph(source, Context(["int8"]))
         collector = calibrator if isinstance(calibrator, Collector) else None
-        shards.append(collect(prepared, read, tensors_to_quantize(prepared, placement), collector, progress))
+        shards.append(collect(prepared, read, tensors_to_quantize(prepared, chosen.placement), collector, progress))
     if isinstance(calibrator, Collector) and (len(shards) > 1 or data is None):
         raise InputError("A collector sees only the data of one run, so it cannot be used with stored calibrations.")
     methods = {(shard.method, shard.percentile) for shard in shards if shard.scales}

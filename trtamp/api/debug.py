@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from trtamp.api.compare import blame
 from trtamp.api.model_pair import CandidateSource, ModelPair, open_pair
 from trtamp.artifacts.verification import Verification
-from trtamp.data.decoding import Decoding
 from trtamp.data.samples import Data, Samples
 from trtamp.debugging.bisect_engine import first_departure
 from trtamp.debugging.diagnosis import Diagnosis, EngineFault, tabulate
@@ -19,11 +17,13 @@ from trtamp.debugging.suggest_pins import Curer, cure_order, fit_for_fp16
 from trtamp.debugging.suspects import MOST_MEASURED, describe, measure_effects, rank
 from trtamp.debugging.undo_smoothing import with_same_smoothing
 from trtamp.errors import InputError, listed
-from trtamp.files import PathLike, Scratch, input_files
+from trtamp.files import PathLike, files_read, input_files
 from trtamp.graph.load import ModelSource
 from trtamp.graph.model import Model
 from trtamp.graph.type_counts import has_quantizers
+from trtamp.options import CompareOptions
 from trtamp.passes.batch_norm import fold_batch_norms
+from trtamp.passes.context import Context
 from trtamp.passes.einsum import einsums_to_matmuls
 from trtamp.passes.fold_constants import fold_constants
 from trtamp.passes.integer_ops import rewrite_integer_operators
@@ -34,7 +34,6 @@ from trtamp.progress import Progress
 from trtamp.serving.engine_check import engine_results, follows
 from trtamp.verification.layerwise.match_tensors import Pairing, pair_tensors
 from trtamp.verification.layerwise.trace import Tracer
-from trtamp.verification.tolerance import ToleranceSpec
 from trtamp.verification.verifier import Verifier
 
 _WORST_TRACED, _USUAL_TRACED = 2, 2
@@ -46,35 +45,26 @@ def debug(
     candidate: CandidateSource,
     data: Data,
     *,
-    samples: int | None = None,
-    preprocess: str | None = None,
-    tokenizer: PathLike | None = None,
-    labels: Any = None,
-    tolerance: ToleranceSpec = None,
     cure: bool = True,
     reproduce: PathLike | None = None,
-    engine: bool = True,
-    ort_libraries: Sequence[PathLike] = (),
-    plugin_libraries: Sequence[PathLike] = (),
     progress: bool | Progress = False,
+    **options: Any,
 ) -> Diagnosis:
     """Find the layers to blame for a candidate's error, their causes, and pins that are verified to cure it.
 
     `candidate` is an ONNX model from any tool, an output folder or a `Result`. `reproduce` is a folder for the worst
-    layer of both models and its inputs.
+    layer of both models and its inputs. `options` are the fields of `CompareOptions`.
     """
-    decoding, stages = Decoding(preprocess, tokenizer), Progress.of(progress)
+    chosen, stages = CompareOptions.of({**options, "data": data}), Progress.of(progress)
     if reproduce is not None:
-        check_reproduction_folder(reproduce, input_files(source, candidate, data, labels))
-    pair = open_pair(
-        source, candidate, data, samples, decoding, labels, tolerance, ort_libraries, plugin_libraries, stages
-    )
+        check_reproduction_folder(reproduce, (*files_read(source, chosen), *input_files(candidate)))
+    pair = open_pair(source, candidate, chosen, stages)
     typed = pair.candidate.model
     if typed is None or typed is pair.source:
         raise InputError("debug looks inside both graphs. Give the FP32 ONNX file, and an ONNX file or output folder.")
     wrong_axes, invalid = mend_axes(typed)
     store_weights(typed)
-    verdict = pair.verifier.judge(typed)
+    verdict = pair.verifier.verify(typed)
     traced = _with_worst(pair.samples, verdict, _WORST_TRACED, _USUAL_TRACED)
     with stages.stage("pair"):
         tracer = Tracer(_paired(pair.source, typed), [batch.feed for batch in replace(traced, joins=False)])
@@ -112,7 +102,7 @@ def debug(
         found = Curer(pairing, halved, pinnable).find(*trials)
         if found is None and halved:  # the tolerance is finer than FP16
             found = Curer(pairing, (), pinnable).find(*trials)
-    on_gpu, fault = _on_gpu(pair, typed, verdict, engine)
+    on_gpu, fault = _on_gpu(pair, typed, verdict, chosen.engine)
     wrong = (row for name, row in rows.items() if traces[name].total.noise == float("inf"))
     return Diagnosis(
         verification=verdict,
@@ -136,10 +126,10 @@ def _paired(source: Model, typed: Model) -> Pairing:
     """Both in one opset, so that layers can pass between them, and with the rewrites that the candidate has had."""
     reference, candidate = source.copy(), typed.copy()
     if has_quantizers(candidate):
-        standardise_quantizers(candidate)
-        rewrite_integer_operators(candidate)
+        standardise_quantizers(candidate, Context())
+        rewrite_integer_operators(candidate, Context())
     fold_constants(reference)
-    kept = {node.name for node in candidate.nodes()}
+    kept = Context(spare={node.name for node in candidate.nodes()})
     fold_batch_norms(reference, kept)
     if has_quantizers(candidate):
         einsums_to_matmuls(reference, kept)
@@ -149,7 +139,7 @@ def _paired(source: Model, typed: Model) -> Pairing:
 
 
 def _pinnable(source: Model, typed: Model) -> dict[str, str]:
-    prepared, _ = prepare_graph(source, ["fp16"], {node.name for node in typed.nodes()})
+    prepared, _ = prepare_graph(source, Context(["fp16"], {node.name for node in typed.nodes()}))
     return {name: node.kind for node in prepared.nodes() for name in (node.name, *node.sources)}
 
 
@@ -167,17 +157,16 @@ def _on_gpu(
     with pair.engine(wanted) as engine:
         if engine is None:
             return None, None
-        verdict = pair.verifier.judge_outputs(engine_results(engine, pair.samples), "engine")
+        verdict = pair.verifier.verify_outputs(engine_results(engine, pair.samples), "engine")
     if blame(simulated, verdict) != "TensorRT":
         return verdict, None
     samples = _with_worst(pair.samples, verdict, _WORST_TRACED, _USUAL_TRACED)
 
     def departure(part: Model) -> Verification | None:
         """Against the graph's own values with no rounding of floats, which both should be equally near."""
-        scratch = Scratch()
         verifier = Verifier.measuring(part, samples)
-        with pair.built(part, scratch) as engine:
-            actual = verifier.judge_outputs(engine_results(engine, samples), "engine")
-        return None if follows(actual, verifier.judge(part)) or follows(actual, simulated) else actual
+        with pair.built(part).open() as engine:
+            actual = verifier.verify_outputs(engine_results(engine, samples), "engine")
+        return None if follows(actual, verifier.verify(part)) or follows(actual, simulated) else actual
 
     return verdict, first_departure(typed, departure)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from trtamp.compiler.driver import compile
+from trtamp.api.compile import compile
 from trtamp.files import PathLike
 from trtamp.graph.load import download
 from trtamp.progress import Progress

@@ -4,29 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import os
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trtamp.artifacts.manifest import Manifest
 from trtamp.artifacts.plan import Plan
 from trtamp.artifacts.verification import Verification, decibels
-from trtamp.compiler.amending import amended
-from trtamp.compiler.build import deliver
-from trtamp.compiler.command_line import command_line
-from trtamp.compiler.data_split import gather_evidence
-from trtamp.compiler.driver import compile
-from trtamp.compiler.options import DECIDED_BY_A_PLAN, CompileOptions
+from trtamp.compiler.data_split import split_data
+from trtamp.compiler.driver import compile_model
+from trtamp.compiler.request import Request
 from trtamp.data.labels import read_labels
 from trtamp.errors import InputError, ToleranceError, TrtampError, listed
-from trtamp.files import PathLike, input_files, writing
+from trtamp.files import PathLike, files_read, input_files, writing
 from trtamp.graph.edit import is_left_in_training
 from trtamp.graph.load import ModelSource, load_model
 from trtamp.lowering.lower import lower
+from trtamp.options import TrainOptions, command_line
 from trtamp.progress import Progress
-from trtamp.reporting.result import Result, check_destination
-from trtamp.train_options import TrainOptions
+from trtamp.reporting.result import Draft, Result, check_destination, deliver
 from trtamp.verification.input_probe import InputProbe
 from trtamp.verification.tolerance import parse_tolerance
 from trtamp.verification.verifier import Verifier
@@ -36,32 +32,22 @@ if TYPE_CHECKING:
 
 _WITH_LABELS = "top1-drop=0.01"
 """Labels move a model away from FP32's answers on purpose, so the default tolerance would reject what they teach."""
-_NOT_FOR_A_REPLAY = {*DECIDED_BY_A_PLAN, "precision", "data", "plan"}
 
 
 def finetune(
-    model: ModelSource,
-    output: PathLike | None = None,
-    *,
-    eval_labels: Any = None,
-    checkpoint: PathLike | None = None,
-    progress: bool | Progress = False,
-    **options: Any,
+    model: ModelSource, output: PathLike | None = None, *, progress: bool | Progress = False, **options: Any
 ) -> Result:
-    """Quantization-aware training, and then what `compile` does. `options` are `compile`'s and `TrainOptions`'s.
+    """Quantization-aware training, and then what `compile` does. `options` are the fields of `TrainOptions`.
 
     The precision defaults to int8, and `labels` belong to `data`. A run resumes from `checkpoint` if that exists. With
     `output`, the default is `output`.checkpoint.npz, which is deleted once the result is saved.
     """
-    schedule = TrainOptions(
-        **{each.name: options.pop(each.name) for each in fields(TrainOptions) if each.name in options}
-    )
     options["precision"] = options.get("precision") or "int8"
     if options.get("labels") is not None and options.get("tolerance") is None:
         options["tolerance"] = _WITH_LABELS
-    chosen = CompileOptions.of(options)
-    _check(chosen, eval_labels)
-    files = input_files(model, chosen.data, chosen.eval_data, chosen.labels, eval_labels)
+    chosen = TrainOptions.of(options)
+    _check(chosen)
+    files, checkpoint = files_read(model, chosen), chosen.checkpoint
     place = checkpoint if checkpoint is not None or output is None else f"{os.path.abspath(output)}.checkpoint.npz"
     if output is not None:
         check_destination(output, (*files, *input_files(checkpoint)))
@@ -72,10 +58,9 @@ def finetune(
     with stages.stage("load"):
         from trtamp.qat.trainer import choose_device  # without PyTorch, this says how to get it
 
-    choose_device(schedule.device)
-    job = _Finetuning(model, chosen, eval_labels, schedule, place, stages)
+    choose_device(chosen.device)
     try:
-        result = deliver(job.run, output)
+        result = deliver(_Finetuning(model, chosen, place, stages).run, output, files)
     except TrtampError as error:
         if error.result is not None and place is not None and os.path.exists(place):
             error.add_note(f"To train on from '{place}', run this again with more --minutes, --steps or --epochs.")
@@ -85,18 +70,19 @@ def finetune(
     return result
 
 
-def _check(options: CompileOptions, eval_labels: Any) -> None:
+def _check(options: TrainOptions) -> None:
     if options.data is None:
         raise InputError("Training needs real inputs. Give --data with a few hundred samples or more.")
     if options.precision == "auto":
         raise InputError("finetune trains for one precision. Name it, as in --precision int8.")
     if options.plan is not None:
         raise InputError("finetune makes its own plan. Drop --plan, and choose types with --keep.")
-    if (eval_labels is not None) != (options.labels is not None and options.eval_data is not None):
+    if (options.eval_labels is not None) != (options.labels is not None and options.eval_data is not None):
         raise InputError(
             "In finetune, --labels belong to --data and --eval-labels to --eval-data. With --eval-data give both or "
             "neither, and without it only --labels."
         )
+    Request.of(options.compiling)
 
 
 class _Candidate(NamedTuple):
@@ -108,13 +94,11 @@ class _Candidate(NamedTuple):
 @dataclass
 class _Finetuning:
     origin: ModelSource
-    options: CompileOptions
-    eval_labels: Any
-    schedule: TrainOptions
+    options: TrainOptions
     checkpoint: PathLike | None
     progress: Progress
 
-    def run(self) -> Result:
+    def run(self) -> Draft:
         from trtamp.qat import Config, Network, trained_plan
         from trtamp.qat.blueprint import Blueprint
         from trtamp.qat.from_onnx import planned_model
@@ -126,31 +110,31 @@ class _Finetuning:
         assert start.plan is not None
         self.model = planned_model(self.source, start.plan)
         network = Network(Blueprint(self.origin, self.model, start.plan, Config.from_post_training()))
-        if self.schedule.sparsity and not network.sparsify():
+        if self.options.sparsity and not network.sparsify():
             raise InputError(
                 "No layer has a shape that sparse kernels take, so 2:4 would gain nothing. Drop --sparsity."
             )
-        before = self._judged(trained_plan(network) if self.schedule.sparsity else start.plan, False)
-        held_out = Labelled(self.held_out, None if self.labels is None else self.evidence.labels)
+        before = self._verified(trained_plan(network) if self.options.sparsity else start.plan, False)
+        validation = Labelled(self.validation, None if self.labels is None else self.data_split.labels)
         standing = train(
-            network, Labelled(self.learning, self.labels), held_out, self.schedule, self.checkpoint, self.progress
+            network, Labelled(self.learning, self.labels), validation, self.options, self.checkpoint, self.progress
         )
-        after = self._judged(trained_plan(network), True) if standing.best_step or self.schedule.sparsity else before
+        after = self._verified(trained_plan(network), True) if standing.best_step or self.options.sparsity else before
         del network
         best = min(before, after, key=self._rank)
-        if best.found.passed is False and not self.schedule.sparsity:
+        if best.found.passed is False and not self.options.sparsity:
             with contextlib.suppress(ToleranceError):  # then the replay reports the best that there is
                 start = self._post_training(engine=False)
                 assert start.plan is not None
                 floats = {name: each for name, each in start.plan.nodes.items() if not each.is_quantized}
-                widened = after.plan.replace(nodes=after.plan.nodes | floats)
-                best = min(self._judged(start.plan, False), self._judged(widened, after.trained), key=self._rank)
+                mixed = after.plan.replace(nodes=after.plan.nodes | floats)
+                best = min(self._verified(start.plan, False), self._verified(mixed, after.trained), key=self._rank)
         return self._replayed(best, start, self._note(standing, before, after, best))
 
     def _read(self) -> None:
         from trtamp.qat.from_onnx import check_source
 
-        options = self.options
+        options = self.options.compiling
         with self.progress.stage("load"):
             self.source = source = load_model(self.origin, options.ort_libraries)
             if training := [node.name for node in source.nodes() if is_left_in_training(node)]:
@@ -159,33 +143,35 @@ class _Finetuning:
                     "--test-mode` on it first."
                 )
             check_source(source, options.outputs)
-        self.tolerance = parse_tolerance(options.tolerance, options.narrowest, [each.name for each in source.outputs])
+        self.tolerance = parse_tolerance(
+            options.tolerance, Request.of(options).narrowest, [each.name for each in source.outputs]
+        )
         with self.progress.stage("read data"):
-            inputs = InputProbe(source, options.decoding)
-            verifying = options if options.eval_data is None else replace(options, labels=self.eval_labels)
-            self.evidence = evidence = gather_evidence(verifying, inputs, None, self.tolerance, [], True)
-            if evidence.observed is None or evidence.verifying is None or evidence.origin != "held-out":
+            inputs = InputProbe(source, options)
+            verifying = options if options.eval_data is None else replace(options, labels=self.options.eval_labels)
+            self.data_split = data_split = split_data(verifying, inputs, None, self.tolerance, [], True)
+            if data_split.calibration is None or data_split.validation is None or data_split.origin != "held-out":
                 raise InputError(
                     "No sample is left to judge the training on. Give more --data, or --eval-data with other samples."
                 )
-            self.learning, self.held_out = evidence.observed, evidence.verifying
+            self.learning, self.validation = data_split.calibration, data_split.validation
             # Labels that merely come with the data verify, as in a compile, and do not train.
-            self.labels = None if options.labels is None else evidence.labels
-            if self.eval_labels is not None:
+            self.labels = None if options.labels is None else data_split.labels
+            if self.options.eval_labels is not None:
                 self.labels = read_labels(options.labels, self.learning, options.samples is not None, inputs.run)
         # Each compile gets the samples that were read here, since an iterable may come only once.
-        self.keywords = {each.name: getattr(verifying, each.name) for each in fields(verifying)}
-        self.keywords |= zip(("data", "eval_data"), evidence.real, strict=False)
+        sets: dict[str, Any] = dict(zip(("data", "eval_data"), data_split.real, strict=False))
+        self.compiling = replace(verifying, **sets)
 
-    def _post_training(self, **changes: Any) -> Result:
-        return compile(self.origin, **self.keywords | changes, progress=self.progress)
+    def _post_training(self, **changes: Any) -> Draft:
+        return compile_model(self.origin, replace(self.compiling, **changes), self.progress).unless_failed()
 
     @cached_property
     def _verifier(self) -> Verifier:
-        return Verifier(self.source, self.held_out, "held-out", self.tolerance, self.evidence.labels, self.progress)
+        return Verifier(self.source, self.validation, "held-out", self.tolerance, self.data_split.labels, self.progress)
 
-    def _judged(self, plan: Plan, trained: bool) -> _Candidate:
-        return _Candidate(plan, self._verifier.judge(lower(self.model, plan)), trained)
+    def _verified(self, plan: Plan, trained: bool) -> _Candidate:
+        return _Candidate(plan, self._verifier.verify(lower(self.model, plan)), trained)
 
     def _rank(self, candidate: _Candidate) -> tuple[float, ...]:
         """In the simulator, which rounds the 16-bit layers too. Lower is better."""
@@ -208,37 +194,22 @@ class _Finetuning:
             "chose that step, and took no other part."
         )
 
-    def _replayed(self, best: _Candidate, start: Result, note: str) -> Result:
-        def amend(manifest: Manifest) -> Manifest:
-            data = start.manifest.calibration
-            return manifest.replace(
-                calibration=data and data.replace(recipe=None),  # or a compile would take these weights for its own
-                widened=start.manifest.widened,
-                verification=best.found,
-                notes=(note, *manifest.notes),
-                command=self._command(),
+    def _replayed(self, best: _Candidate, start: Draft, note: str) -> Draft:
+        options = replace(self.compiling.for_a_plan(best.plan), data=None, eval_data=self.validation)
+        draft, data = compile_model(self.origin, options, self.progress), start.manifest.calibration
+        failure = draft.failure
+        if isinstance(failure, ToleranceError) and best.found.passed is False:  # a replay's advice is to edit the plan
+            failures = "; ".join(best.found.failures[:3])
+            failure = ToleranceError(
+                f"After training, {failures}. Train for longer or on more data, or loosen --tolerance."
             )
-
-        options = {name: value for name, value in self.keywords.items() if name not in _NOT_FOR_A_REPLAY}
-        options["eval_data"] = self.held_out
-        try:
-            return amended(
-                lambda: compile(self.origin, plan=best.plan, **options, progress=self.progress),
-                amend,
-                start.calibration,
-            )
-        except ToleranceError as error:
-            if best.found.passed is False:  # a replay's own advice is to edit the plan
-                failures = "; ".join(best.found.failures[:3])
-                error.args = (f"After training, {failures}. Train for longer or on more data, or loosen --tolerance.",)
-            raise
-
-    def _command(self) -> tuple[str, ...]:
-        program, _, *words = command_line(self.origin, self.options)
-        if self.eval_labels is not None:
-            named = isinstance(self.eval_labels, str | os.PathLike)
-            words.append(f"--eval-labels={self.eval_labels if named else 'EVAL_LABELS'}")
-        return (program, "finetune", *words, *self.schedule.flags())
+        return replace(draft, failure=failure, calibration=start.calibration).described(
+            calibration=data and data.replace(recipe=None),  # or a compile would take these weights for its own
+            widened=start.manifest.widened,
+            verification=best.found,
+            notes=(note, *draft.manifest.notes),
+            command=command_line("finetune", self.origin, self.options),
+        )
 
 
 def _accuracy(found: Verification) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 from trtamp.artifacts.calibration import Calibration
 from trtamp.artifacts.manifest import MANIFEST, MODEL, PLAN, Manifest
 from trtamp.artifacts.plan import Plan
-from trtamp.compiler.build import tensor_info
+from trtamp.compiler.describe import tensor_info
 from trtamp.errors import InputError
 from trtamp.files import HUB, PathLike, digest_of, read_text
 from trtamp.graph.load import ModelSource, load_model

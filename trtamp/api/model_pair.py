@@ -5,34 +5,34 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from trtamp.artifacts.manifest import ENGINE, MANIFEST, MODEL, Manifest
+from trtamp.artifacts.manifest import MANIFEST, MODEL, Manifest
+from trtamp.compiler.build import Built, save_and_build
+from trtamp.compiler.plugins import Plugins
 from trtamp.data.batch_layout import Feed
-from trtamp.data.decoding import Decoding
 from trtamp.data.profiles import shape_values
 from trtamp.data.readers.polygraphy_json import read_saved_outputs
-from trtamp.data.samples import Data, Samples
+from trtamp.data.samples import Samples
 from trtamp.errors import InputError, MachineError, listed
-from trtamp.files import PathLike, Scratch
-from trtamp.graph.exporter import save_model
+from trtamp.files import PathLike
 from trtamp.graph.load import ModelSource, load_model
 from trtamp.graph.model import Model
 from trtamp.graph.subgraph import cut_at
 from trtamp.graph.type_counts import narrowest_type
 from trtamp.lowering.lower import fit_for_tensorrt
+from trtamp.options import CompareOptions
 from trtamp.progress import Progress
 from trtamp.reporting.result import Result
-from trtamp.runtime.builder import BuildJob, build_engine
+from trtamp.runtime.builder import BuildJob
 from trtamp.runtime.plugin_library import plugin_paths
 from trtamp.runtime.targets import choose_target, has_gpu
-from trtamp.serving.engine_check import open_built
 from trtamp.verification.emulate import simulated_outputs
 from trtamp.verification.input_probe import InputProbe
 from trtamp.verification.saved_outputs import batch_by_batch
-from trtamp.verification.tolerance import Tolerance, ToleranceSpec, parse_tolerance
+from trtamp.verification.tolerance import Tolerance, parse_tolerance
 from trtamp.verification.verifier import Verifier
 
 if TYPE_CHECKING:
@@ -72,9 +72,9 @@ class ModelPair:
     candidate: Artifact
     samples: Samples
     verifier: Verifier
-    plugins: list[str]
+    plugins: Plugins
     progress: Progress
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
     @property
     def tolerance(self) -> Tolerance:
@@ -85,12 +85,12 @@ class ModelPair:
         """The candidate's own engine, or one built from its graph. None, with a note, where none can run here."""
         from trtamp.serving.engine import Engine
 
-        side, scratch, opened = self.candidate, Scratch(), None
+        side, opened = self.candidate, None
         try:
             if side.engine and (side.model is None or (wanted and has_gpu())):
-                opened = Engine(side.engine, contexts=1, plugin_libraries=self.plugins)
+                opened = Engine(side.engine, contexts=1, plugin_libraries=self.plugins.given)
             elif side.model and wanted and has_gpu():
-                opened = self.built(side.model, scratch)
+                opened = self.built(side.model).open()
             elif side.model and wanted:
                 self.notes.append("There is no GPU, so no engine was run. The errors are those of rounding alone.")
         except MachineError as error:
@@ -104,32 +104,22 @@ class ModelPair:
             if opened:
                 opened.close()
 
-    def built(self, typed: Model, scratch: Scratch) -> Engine:
+    def built(self, typed: Model) -> Built:
         """For the shapes of the data."""
         inputs, model = InputProbe(self.source), typed.copy()
         fit_for_tensorrt(model, plugins=False)
         profiles = inputs.profiles([], self.samples.shapes, self.samples)
-        job = BuildJob(choose_target(None, ()), profiles, shape_values(self.source, [self.samples]), self.plugins)
-        save_model(model, scratch.path / MODEL)
-        with self.progress.stage("build") as advance:
-            build_engine(model, scratch.path / MODEL, scratch.path / ENGINE, job, advance)
-        return open_built(scratch.path / ENGINE, self.plugins)
+        job = BuildJob(choose_target(None, ()), profiles, shape_values(self.source, [self.samples]))
+        return save_and_build(model, job, self.plugins, self.progress)
 
 
 def open_pair(
-    source: ModelSource,
-    candidate: CandidateSource,
-    data: Data,
-    samples: int | None,
-    decoding: Decoding,
-    labels: Any,
-    tolerance: ToleranceSpec,
-    ort_libraries: Sequence[PathLike],
-    plugin_libraries: Sequence[PathLike],
-    progress: Progress,
+    source: ModelSource, candidate: CandidateSource, options: CompareOptions, progress: Progress
 ) -> ModelPair:
+    if options.data is None:
+        raise InputError("A comparison needs real inputs. Give --data.")
     with progress.stage("load"):
-        first, second = Artifact.open(source, ort_libraries), Artifact.open(candidate, ort_libraries)
+        first, second = (Artifact.open(each, options.ort_libraries) for each in (source, candidate))
     model, notes = first.model or second.model, []
     if model is None or (first.engine and not first.model):
         raise InputError("SOURCE is the FP32 ONNX model, or Polygraphy's saved outputs with an ONNX file as CANDIDATE.")
@@ -140,22 +130,24 @@ def open_pair(
             cut_at(model, list(manifest.outputs))
     if second.model:
         _narrow_inputs(model, second.model)
-    inputs = InputProbe(model, decoding)
+    inputs = InputProbe(model, options)
     with progress.stage("read data"):
-        read = inputs.tried(inputs.read(data, samples))
+        read = inputs.read(options.data, options.samples)
     names = list(first.saved[0]) if first.saved else simulated_outputs(model)
-    limits = parse_tolerance(tolerance, narrowest_type(second.model) if second.model else "int8", names)
+    limits = parse_tolerance(options.tolerance, narrowest_type(second.model) if second.model else "int8", names)
     verifier = Verifier(
         model,
         read,
         "given",
         limits,
-        inputs.labels(labels, read, samples is not None, limits),
+        inputs.labels(options.labels, read, options.samples is not None, limits),
         progress,
         "simulate",
         batch_by_batch(first.saved, read) if first.saved else None,
     )
-    return ModelPair(model, second, read, verifier, plugin_paths(plugin_libraries), progress, notes)
+    return ModelPair(
+        model, second, read, verifier, Plugins(tuple(plugin_paths(options.plugin_libraries))), progress, notes
+    )
 
 
 def _narrow_inputs(source: Model, candidate: Model) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from trtamp.data.batch_layout import Feed
-from trtamp.data.decoding import Decoding
 from trtamp.data.samples import Data, Samples, read_samples
 from trtamp.errors import InputError
 from trtamp.files import PathLike, Scratch, input_files, replacing
+from trtamp.options import DataOptions
 from trtamp.parallel import core_count, in_parallel
 from trtamp.progress import Advance, Progress
 from trtamp.serving.batching import mixes_samples, variables
@@ -57,17 +57,14 @@ def run(
     output: PathLike | None = None,
     *,
     data: Data,
-    samples: int | None = None,
-    preprocess: str | None = None,
-    tokenizer: PathLike | None = None,
     progress: bool | Progress = False,
     **options: Any,
 ) -> Outputs:
-    """Write each output with one row for each sample, in order. `options`, such as `simulate`, go to `Engine`.
+    """Write each output with one row for each sample, in order. `options` are `DataOptions`, and `Engine`'s.
 
     With no `output`, the file lasts as long as the result.
     """
-    stages, scratch = Progress.of(progress), None
+    reading, stages, scratch = DataOptions.take(options), Progress.of(progress), None
     if output is None:
         output = (scratch := Scratch()).path / "outputs.npz"
     _check_destination(Path(output), input_files(path, data, *_listed_archives(data)))
@@ -78,7 +75,7 @@ def run(
     with engine, replacing(output) as draft:
         draft.touch()  # a place that cannot be written fails before the work
         with stages.stage("read"):
-            found = read_samples(data, variables(engine.inputs), samples, Decoding(preprocess, tokenizer))
+            found = read_samples(data, variables(engine.inputs), reading.samples, reading)
         notes = []
         if found.count > 1 and any(table.joins for table in found.tables):
             if reason := mixes_samples(engine, engine.example(seed=1), engine.example(seed=2)):
@@ -86,7 +83,11 @@ def run(
             found = replace(found, joins=not reason)
         with stages.stage("run", found.count) as advance:
             # Blank lines and stray files are no samples, so a row's number alone may not tell whose it is.
-            named = tokenizer is not None or bool(found.catalog.files) or found.catalog.total not in (None, found.count)
+            named = (
+                reading.tokenizer is not None
+                or bool(found.catalog.files)
+                or found.catalog.total not in (None, found.count)
+            )
             names = _write(engine, found, named, draft, notes, advance)
     return Outputs(Path(output), names, found.count, engine.runs_on, engine.simulated, tuple(notes), scratch)
 

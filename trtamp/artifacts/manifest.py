@@ -79,7 +79,7 @@ class ShapeCheck(Report):
 class GpuCheck(Report):
     device: str
     latency_ms: float
-    """The median at the usual shapes, without transfers."""
+    """The median at the opt shapes, without transfers."""
     verification: Verification | None = None
     shapes: tuple[ShapeCheck, ...] = ()
 
@@ -107,6 +107,7 @@ class Manifest(Document, Report):
     multiply_adds: dict[str, float] = Field(default_factory=dict)
     """The share of them in each type."""
     widened: tuple[str, ...] = ()
+    """The nodes that fell back to a higher precision."""
     verification: Verification | None = None
     engine: EngineInfo | None = None
     ran_on_gpu: bool = False

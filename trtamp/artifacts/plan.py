@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
@@ -24,7 +26,7 @@ Shift = Annotated[int, Field(ge=-100, le=100)]
 
 
 class Quantizer(Record):
-    """Reads one input of a node through the node's quantized type."""
+    """Reads one input of a node through a quantized format."""
 
     input: Slot
     scale: Scale | tuple[Scale, ...] | None = None
@@ -32,6 +34,27 @@ class Quantizer(Record):
     axis: Slot | None = None
     """For a weight: the axis that has one scale per index, or per block."""
     block: Annotated[int, Field(gt=0)] | None = None
+    format: Precision | None = None
+    """None: the node's own type."""
+
+
+class Cause(enum.StrEnum):
+    """Why a node has its type. Code looks at this, and people read the reason."""
+
+    POLICY = "policy"
+    """The planner's rules for the requested precision."""
+    PIN = "pin"
+    SOURCE = "source"
+    """The source model already had this type."""
+    UNSUPPORTED = "unsupported"
+    """The operator, the opset or the calibration does not allow a narrower type."""
+    NO_GAIN = "no-gain"
+    TOLERANCE = "tolerance"
+    REFUSED = "refused"
+    """TensorRT could not build it in the narrower type."""
+    RAN_IN_FLOAT = "ran-in-float"
+    """TensorRT ignored its quantizers."""
+    TRAINING = "training"
 
 
 class Decision(Record):
@@ -39,6 +62,7 @@ class Decision(Record):
 
     op: str = ""
     type: Precision
+    cause: Cause = Cause.POLICY
     reason: str = "set in the plan"
     quantizers: tuple[Quantizer, ...] = ()
     float_type: FloatType = "fp16"
@@ -60,6 +84,14 @@ class Decision(Record):
     def computes_in(self) -> FloatType:
         return self.float_type if self.is_quantized else cast(FloatType, self.type)
 
+    def format_at(self, slot: int) -> Precision:
+        """The format through which a quantized node reads this input."""
+        own = (each.format for each in self.quantizers if each.input == slot and self.is_quantized)
+        return next(own, None) or self.type
+
+    def because(self, cause: Cause, reason: str) -> Self:
+        return self.replace(cause=cause, reason=reason)
+
 
 class WeightEdit(Record):
     """An array for one input of one node. Other readers of that input are not affected.
@@ -69,7 +101,7 @@ class WeightEdit(Record):
     - factors: multiply an activation just before its quantizer. The rounded weight has their inverse.
     - correction: replaces a bias, to make up for the rounding of `layer`.
 
-    All but the first kind lapse when their layer gets another type.
+    All but the first kind lapse when their layer gets another format.
     """
 
     node: str
@@ -77,7 +109,7 @@ class WeightEdit(Record):
     role: Literal["values", "integers", "scales", "factors", "correction"] = "values"
     layer: str | None = None
     type: Precision | None = None
-    """The type that the layer had when the edit was made."""
+    """The format that the layer had at that input when the edit was made."""
 
 
 class Plan(Document):
@@ -103,6 +135,20 @@ class Plan(Document):
     @field_serializer("nodes")
     def _brief(self, nodes: dict[str, Decision]) -> dict[str, Any]:
         return {name: decision.model_dump(exclude_defaults=True) for name, decision in nodes.items()}
+
+    @property
+    def types(self) -> set[Precision]:
+        """Every format that it names."""
+        formats = (each.format_at(quantizer.input) for each in self.nodes.values() for quantizer in each.quantizers)
+        return {self.precision, *(each.type for each in self.nodes.values()), *formats}
+
+    def edits_in_force(self) -> Iterator[tuple[WeightEdit, np.ndarray]]:
+        for edit, values in zip(self.edits, self.edit_values, strict=True):
+            layer = self.nodes.get(edit.layer or edit.node)
+            # Factors and corrections belong to the rounded weight, which is input 1 of every refined layer.
+            slot = edit.input if edit.role in ("integers", "scales") else 1
+            if edit.role == "values" or (layer and layer.format_at(slot) == edit.type):
+                yield edit, values
 
     def with_edits(self, edits: dict[WeightEdit, np.ndarray]) -> Self:
         values = tuple(edits.values())

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from trtamp.artifacts.document import Document, Record
-from trtamp.artifacts.manifest import REFINEMENT
 from trtamp.artifacts.plan import Scale
-from trtamp.files import writing
 
 OCTAVES, BINS = 12, 48
 
@@ -40,7 +37,3 @@ class RefinementFindings(Document):
     """By layer: the error in its output, as a share of the signal."""
     balanced: dict[str, Sketch]
     """The tensors whose channels were rescaled, and which the calibration's histograms no longer describe."""
-
-    def save_in(self, folder: Path) -> None:
-        with writing(folder / REFINEMENT):
-            (folder / REFINEMENT).write_text(self.dumps(), encoding="utf-8")

@@ -26,7 +26,7 @@ Profile = dict[str, ShapeRange]
 
 
 ShapeValues = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
-"""The least, usual and greatest values of an input that sets a shape."""
+"""The min, opt and max values of an input that sets a shape."""
 
 
 def shape_text(shape: Shape) -> str:

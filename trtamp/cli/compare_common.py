@@ -5,7 +5,8 @@ from __future__ import annotations
 from argparse import ArgumentParser
 from typing import TYPE_CHECKING
 
-from trtamp.cli.arguments import LABELS, MODEL, TOLERANCE, data_options
+from trtamp.cli.arguments import MODEL, add_flags
+from trtamp.options import CompareOptions
 
 if TYPE_CHECKING:
     from trtamp.artifacts.verification import Verification
@@ -17,12 +18,7 @@ def pair_options(parser: ArgumentParser, candidate: str) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help=f"the FP32 model: {MODEL}")
     add("candidate", metavar="CANDIDATE", help=candidate)
-    data_options(parser, required=True)
-    add("--labels", metavar="L", help=LABELS)
-    add("--tolerance", metavar="T", action="append", help=TOLERANCE)
-    add("--no-engine", dest="engine", action="store_false", help="only simulate, even where there is a GPU")
-    add("--ort-library", dest="ort_libraries", metavar="FILE", action="append", help="ONNX Runtime custom operators")
-    add("--plugin-library", dest="plugin_libraries", metavar="FILE", action="append", help="a TensorRT plugin library")
+    add_flags(parser, CompareOptions, required="data")
 
 
 def verdict_rows(verdict: Verification) -> list[tuple[str, str]]:

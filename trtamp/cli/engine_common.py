@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from argparse import ArgumentParser
 
+from trtamp.cli.arguments import add_flags
+from trtamp.options import CompareOptions
+
 FOLDER = "an output folder, or a bare engine file"
 
 
 def library_options(parser: ArgumentParser, simulate: str) -> None:
-    add = parser.add_argument
-    add("--simulate", action="store_true", help=simulate)
-    add("--plugin-library", dest="plugin_libraries", metavar="FILE", action="append", help="a TensorRT plugin library")
-    add("--ort-library", dest="ort_libraries", metavar="FILE", action="append", help="the simulator's custom operators")
+    parser.add_argument("--simulate", action="store_true", help=simulate)
+    add_flags(parser, CompareOptions, "plugin_libraries", "ort_libraries")
 
 
 def running_options(parser: ArgumentParser) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from argparse import ArgumentParser
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import trtamp
+from trtamp.cli.arguments import MODEL, TRTEXEC_SHAPES
 from trtamp.cli.commands import Answer, Arguments, progress
 
 if TYPE_CHECKING:
@@ -16,11 +17,13 @@ def make(function: Callable[..., Result], arguments: Arguments) -> Answer:
     from trtamp.data.profiles import from_trtexec
     from trtamp.reporting.summary import as_text, summary_rows
 
-    if specs := from_trtexec(*(arguments.pop(f"{end}Shapes", None) for end in ("min", "opt", "max"))):
+    if specs := from_trtexec(*(arguments.pop(name, None) for name in TRTEXEC_SHAPES)):
         arguments["shapes"] = [*arguments.get("shapes", ()), *specs]
-    lists = [arguments.pop(name, None) for name in ("low_ops", "fp32_ops", "fp32_when")]
-    if lists != [None] * 3:
-        arguments["op_lists"] = trtamp.OpLists(*lists)
     manifest = function(**arguments, progress=progress()).manifest
     output = arguments["output"]
     return manifest.as_json() | {"output": output}, as_text([*summary_rows(manifest), ("Output", output)])
+
+
+def model_and_folder(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL)
+    parser.add_argument("-o", "--output", metavar="DIR", required=True, help="the output folder")

@@ -10,59 +10,58 @@ from pathlib import Path
 from trtamp import __version__
 from trtamp.artifacts.calibration import Calibration
 from trtamp.artifacts.manifest import CALIBRATION, MANIFEST, PLAN, REFINEMENT, Manifest, Recipe
-from trtamp.artifacts.plan import Decision, Plan
+from trtamp.artifacts.plan import Cause, Decision, Plan
 from trtamp.artifacts.refinement import RefinementFindings
-from trtamp.compiler.search.fallback import FOR_THE_TOLERANCE
-from trtamp.compiler.setup import Job
+from trtamp.compiler.setup import Setup
 from trtamp.errors import InputError
 from trtamp.files import PathLike, digest_of, reading
+from trtamp.flags import Stage
 from trtamp.numerics import QUANTIZED
 
 
 @dataclass(frozen=True)
 class Earlier:
-    folder: Path
     recipe: Recipe
     calibration: Calibration
     plan: Plan
     refinement: RefinementFindings | None
-    widened: dict[str, Decision]
-    """What its search widened, if that was for the same tolerance."""
+    fallbacks: dict[str, Decision]
+    """What its search made fall back, if that was for the same tolerance."""
 
 
-def recipe_of(job: Job) -> Recipe | None:
+def recipe_of(setup: Setup) -> Recipe | None:
     """None for a compile that has no calibration of its own to leave behind."""
-    options, samples = job.options, job.evidence.observed
+    options, samples = setup.options, setup.data_split.calibration
     if samples is None or samples.generated or not isinstance(options.calibrator, str | None):
         return None
     parts = [
-        *(__version__, job.source.digest, job.precision, options.calibrator, options.percentile, options.granularity),
-        *(options.placement, sorted(options.deny), options.outputs, job.model.opset, job.plugins.kept),
-        [node.name for node in job.model.nodes()],
-        [f"{pin}={pin.type}" for pin in options.pins if pin.type in QUANTIZED],
+        *(__version__, setup.source.digest, setup.precision, setup.model.opset, setup.plugins.kept),
+        sorted(options.words(Stage.CALIBRATION)),
+        [node.name for node in setup.model.nodes()],
+        [f"{pin}={pin.type}" for pin in setup.request.pins if pin.type in QUANTIZED],
         samples.hashes[samples.chosen].tolist(),
     ]
-    pins = (f"{pin}={pin.type}" for pin in options.pins)
+    pins = (f"{pin}={pin.type}" for pin in setup.request.pins)
     return Recipe(fingerprint=hashlib.sha256(repr(parts).encode()).hexdigest(), pins=tuple(pins))
 
 
-def find_earlier(job: Job, recipe: Recipe | None, output: PathLike | None) -> Earlier | None:
+def find_earlier(setup: Setup, recipe: Recipe | None, output: PathLike | None) -> Earlier | None:
     """In the output folder, or beside `--calibration`. Pins may have been added since, but none dropped."""
-    given = job.options.calibration
+    given = setup.options.calibration
     if isinstance(given, str | os.PathLike):
         folder = Path(given).parent if Path(given).name == CALIBRATION else None
     else:
         folder = Path(output) if output is not None and given is None else None
-    if folder is None or recipe is None or not job.options.reuse:
+    if folder is None or recipe is None or not setup.options.reuse:
         return None
     try:
         with reading(folder, "folder"):
-            return _read(folder, job, recipe)
+            return _read(folder, setup, recipe)
     except InputError:  # it is not ours, or is damaged, or another compile is replacing it
         return None
 
 
-def _read(folder: Path, job: Job, wanted: Recipe) -> Earlier | None:
+def _read(folder: Path, setup: Setup, wanted: Recipe) -> Earlier | None:
     manifest = Manifest.load(folder / MANIFEST)
     recipe = manifest.calibration.recipe if manifest.calibration else None
     if recipe is None or recipe.fingerprint != wanted.fingerprint or not set(recipe.pins) <= set(wanted.pins):
@@ -72,10 +71,12 @@ def _read(folder: Path, job: Job, wanted: Recipe) -> Earlier | None:
     names = manifest.files.keys() & {PLAN, CALIBRATION, REFINEMENT}
     if any(digest_of(folder / name) != manifest.files[name].sha256 for name in names):
         return None
-    same = manifest.verification and manifest.verification.tolerance == job.tolerance.text and not job.tolerance.check
-    widened = {
-        name: Decision(type="fp32" if each.type == "fp32" else "fp16", reason=each.reason)
+    same = (
+        manifest.verification and manifest.verification.tolerance == setup.tolerance.text and not setup.tolerance.check
+    )
+    fallbacks = {
+        name: Decision(type="fp32" if each.type == "fp32" else "fp16", cause=each.cause, reason=each.reason)
         for name, each in plan.nodes.items()
-        if same and each.reason == FOR_THE_TOLERANCE
+        if same and each.cause is Cause.TOLERANCE
     }
-    return Earlier(folder, recipe, calibration, plan, refinement, widened)
+    return Earlier(recipe, calibration, plan, refinement, fallbacks)

@@ -6,7 +6,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from trtamp.artifacts.calibration import Ranges
+from trtamp.artifacts.calibration import Calibration, Ranges
+from trtamp.compiler.setup import Setup
 from trtamp.data.catalog import evenly
 from trtamp.data.samples import Samples
 from trtamp.numerics import FP16_MAX, is_float, peaks
@@ -19,7 +20,7 @@ OBSERVED, VERIFIED = 16, 32
 """The fewest samples in each. Of more data, they take a twelfth and a half."""
 
 _EXTREME = 4
-_CHEAP = 3e10  # multiply-adds in the whole pass
+_CHEAP = 3e10  # MACs in the whole pass
 
 
 def is_worth_screening(samples: Samples, work_per_call: float) -> bool:
@@ -45,3 +46,10 @@ def first_look(samples: Samples, count: int) -> Samples:
 
 def has_ample_room(ranges: Ranges) -> bool:
     return all(span.peak * AMPLE_ROOM <= FP16_MAX for span in ranges.values())
+
+
+def may_exit_early(setup: Setup, seen: Calibration | None) -> bool:
+    """Whether a first look has settled the ranges, and the user has said nothing about how to verify."""
+    split = setup.data_split
+    partly = bool(seen and not seen.scales and split.calibration and 0 < seen.samples < split.calibration.count)
+    return partly and setup.tolerance.is_default and setup.options.eval_data is None and split.labels is None

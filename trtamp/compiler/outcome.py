@@ -2,87 +2,130 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
 from trtamp.artifacts.calibration import Calibration
-from trtamp.artifacts.manifest import DataInfo, EngineInfo, Manifest, Recipe
-from trtamp.artifacts.plan import Plan
-from trtamp.compiler.options import CompileOptions
-from trtamp.compiler.search.fallback import Outcome
-from trtamp.errors import ToleranceError, listed
+from trtamp.artifacts.manifest import CALIBRATION, DataInfo, EngineInfo, GpuCheck
+from trtamp.artifacts.plan import Cause, Plan
+from trtamp.compiler.build import Built
+from trtamp.compiler.describe import describe
+from trtamp.compiler.ptq_stage import PtqResult
+from trtamp.compiler.report_data import illustrate
+from trtamp.compiler.search.trials import Choice
+from trtamp.compiler.setup import Setup
+from trtamp.errors import InputError, ToleranceError, TrtampError, listed
 from trtamp.numerics import PRECISIONS
+from trtamp.options import command_line
+from trtamp.ptq.stored import stored_calibration
+from trtamp.reporting.result import Draft
 from trtamp.runtime.engine_layers import run_in_float
 
 _MOST_NOTES = 4
 
 
-def shortfall(
-    outcome: Outcome, macs: Mapping[str, float], engine: EngineInfo | None, options: CompileOptions
-) -> ToleranceError | None:
-    if outcome.verification and outcome.verification.passed is False:
-        if options.plan is not None:
-            context, advice = "With the plan as given", "Widen some of its nodes"
+@dataclass(frozen=True)
+class Attempt:
+    """One plan, carried as far as it went."""
+
+    choice: Choice
+    built: Built
+    gpu: GpuCheck | None
+    failure: TrtampError | None
+    notes: tuple[str, ...]
+
+
+def shortfall(setup: Setup, choice: Choice, engine: EngineInfo | None) -> ToleranceError | None:
+    if choice.verification and choice.verification.passed is False:
+        if setup.replay:
+            context, advice = "With the plan as given", "Give some of its nodes a higher precision"
         else:
             context = "Even with every node that is not pinned in FP32"
-            advice = "Drop a pin or --io-type" if options.pins or options.io_type else "Check the model"
-        failures = "; ".join(outcome.verification.failures[:3])
+            advice = "Drop a pin or --io-type" if setup.request.pins or setup.options.io_type else "Check the model"
+        failures = "; ".join(choice.verification.failures[:3])
         return ToleranceError(
             f"{context}, the result is out of tolerance: {failures}. {advice}, or loosen --tolerance."
         )
-    shares = _shares(outcome.plan, macs, engine)
-    for kind, least in options.shares.items():
+    shares = _shares(choice.plan, setup.macs, engine)
+    for kind, least in setup.request.shares.items():
         if shares.get(kind, 0) < least - 1e-9:
             return ToleranceError(
-                f"Only {shares.get(kind, 0):.1%} of the multiply-adds are {kind}, and --require asks for {least:.1%}. "
+                f"Only {shares.get(kind, 0):.1%} of the MACs are {kind}, and --require asks for {least:.1%}. "
                 "The report gives each layer's reason. Loosen --tolerance, drop a pin, or require less."
             )
     return None
 
 
-def findings(
-    manifest: Manifest,
-    outcome: Outcome,
-    macs: Mapping[str, float],
-    calibration: Calibration | None,
-    recipe: Recipe | None,
-) -> Manifest:
-    plan, notes = outcome.plan, list(manifest.notes)
-    types = Counter(decision.type for decision in plan.nodes.values())
-    shares = _shares(plan, macs, manifest.engine)
-    share = shares.get(plan.precision, 0) if shares else float(bool(types[plan.precision]))
-    if share < 0.5 and plan.nodes and not manifest.failure:
+def draft_of(setup: Setup, ptq: PtqResult | None, attempt: Attempt) -> Draft:
+    plan, built = attempt.choice.plan, attempt.built
+    calibration, refinement = (ptq.calibration, ptq.refinement) if ptq else (_calibration_beside_the_plan(setup), None)
+    figures = illustrate(setup, built.typed, plan, calibration, refinement)
+    types, shares = Counter(each.type for each in plan.nodes.values()), _shares(plan, setup.macs, built.engine)
+    notes = [*setup.notes, *(ptq.notes if ptq else ()), *attempt.notes, *_plan_notes(setup, attempt, shares)]
+    manifest = describe(setup.origin, setup.source, built.typed, setup.profiles, built.engine, setup.progress).replace(
+        precision=plan.precision,
+        calibration=calibration
+        and DataInfo(
+            fingerprints=calibration.data,
+            samples=calibration.samples,
+            calibrator=calibration.method if calibration.scales else None,
+            recipe=ptq.recipe if ptq else None,
+        ),
+        node_types={kind: types[kind] for kind in reversed(PRECISIONS) if types[kind]},
+        multiply_adds=shares,
+        widened=tuple(name for name in plan.nodes if name in attempt.choice.fallbacks),
+        verification=attempt.choice.verification,
+        ran_on_gpu=attempt.gpu is not None,
+        gpu=attempt.gpu,
+        command=command_line("compile", setup.origin, setup.options),
+        notes=tuple(dict.fromkeys(notes)),
+    )
+    return Draft(built.scratch, manifest, attempt.failure, plan, calibration, refinement, figures)
+
+
+def _plan_notes(setup: Setup, attempt: Attempt, shares: Mapping[str, float]) -> list[str]:
+    plan, macs, notes = attempt.choice.plan, setup.macs, []
+    share = (
+        shares.get(plan.precision, 0)
+        if shares
+        else float(any(each.type == plan.precision for each in plan.nodes.values()))
+    )
+    if share < 0.5 and plan.nodes and not attempt.failure:
         reasons: dict[str, float] = defaultdict(float)
         for name, each in plan.nodes.items():
             reasons[each.reason] += 0 if each.type == plan.precision else macs.get(name, 0) if macs else 1
-        cause = f" The main reason: {max(reasons, key=reasons.__getitem__)}."
-        amount = f"only {share:.0%}" if share else "none"
-        notes.append(f"{plan.precision} was asked for, and {amount} of the work has that type.{cause}")
-    refusals = dict.fromkeys(each.reason for each in outcome.widened.values() if each.reason.startswith("TensorRT"))
-    notes += [f"{reason}, so it was widened." for reason in list(refusals)[:_MOST_NOTES]]
-    if unconfirmed := run_in_float(plan, manifest.engine):
+        amount, reason = f"only {share:.0%}" if share else "none", max(reasons, key=reasons.__getitem__)
+        notes.append(
+            f"{plan.precision} was asked for, and {amount} of the MACs have that type. The main reason: {reason}."
+        )
+    by_builder = (
+        each for each in attempt.choice.fallbacks.values() if each.cause in (Cause.REFUSED, Cause.RAN_IN_FLOAT)
+    )
+    notes += [f"{reason}, so it fell back." for reason in dict.fromkeys(each.reason for each in by_builder)][
+        :_MOST_NOTES
+    ]
+    if unconfirmed := run_in_float(plan, attempt.built.engine):
         notes.append(
             f"TensorRT runs {listed(unconfirmed)} in float despite its quantizers, so that is not counted as 8-bit."
         )
-    data = calibration and DataInfo(
-        fingerprints=calibration.data,
-        samples=calibration.samples,
-        calibrator=calibration.method if calibration.scales else None,
-        recipe=recipe,
-    )
-    return manifest.replace(
-        precision=plan.precision,
-        calibration=data,
-        node_types={kind: types[kind] for kind in reversed(PRECISIONS) if types[kind]},
-        multiply_adds=shares,
-        widened=tuple(name for name in plan.nodes if name in outcome.widened),
-        verification=outcome.verification,
-        notes=tuple(notes),
-    )
+    return notes
+
+
+def _calibration_beside_the_plan(setup: Setup) -> Calibration | None:
+    """A replay into the plan's own folder must not lose it."""
+    if not isinstance(setup.options.plan, str | os.PathLike):
+        return None
+    try:
+        return stored_calibration(Path(setup.options.plan).with_name(CALIBRATION), setup.source)
+    except InputError:
+        return None
 
 
 def _shares(plan: Plan, macs: Mapping[str, float], engine: EngineInfo | None) -> dict[str, float]:
-    """Of the multiply-adds, by the type that they really have."""
+    """Of the MACs, by the type that they really have."""
     unconfirmed = set(run_in_float(plan, engine))
     totals: defaultdict[str, float] = defaultdict(float)
     for name in (name for name in macs if name in plan.nodes):

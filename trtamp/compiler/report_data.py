@@ -8,7 +8,7 @@ from trtamp.artifacts.calibration import Calibration
 from trtamp.artifacts.plan import Plan
 from trtamp.artifacts.refinement import RefinementFindings, Sketch
 from trtamp.artifacts.verification import decibels
-from trtamp.compiler.setup import Job
+from trtamp.compiler.setup import Setup
 from trtamp.data.catalog import evenly
 from trtamp.errors import InputError
 from trtamp.graph.model import Model, Variable
@@ -20,21 +20,21 @@ from trtamp.verification.layerwise.trace import FEW_TENSORS
 
 
 def illustrate(
-    job: Job, typed: Model, plan: Plan, calibration: Calibration | None, refinement: RefinementFindings | None
+    setup: Setup, typed: Model, plan: Plan, calibration: Calibration | None, refinement: RefinementFindings | None
 ) -> Figures:
-    with job.progress.stage("report"):
+    with setup.progress.stage("report"):
         # Without refinement's own sketches, a calibration does not show what the plan's edits have rescaled.
         stale = bool(plan.edits) and refinement is None
-        tensors = _quantized_tensors(job.model, plan, None if stale else calibration, refinement)
-        return Figures(job.macs, _error_by_node(job, typed, plan), tensors)
+        tensors = _quantized_tensors(setup.model, plan, None if stale else calibration, refinement)
+        return Figures(setup.macs, _error_by_node(setup, typed, plan), tensors)
 
 
-def _error_by_node(job: Job, typed: Model, plan: Plan) -> dict[str, float]:
+def _error_by_node(setup: Setup, typed: Model, plan: Plan) -> dict[str, float]:
     """On one sample."""
-    if job.evidence.verifying is None:
+    if setup.data_split.validation is None:
         return {}
-    tracer = tracer_for(job.model, plan, typed, [job.evidence.verifying.one()])
-    pairing, exported = tracer.pairing, job.model.exported()
+    tracer = tracer_for(setup.model, plan, typed, [setup.data_split.validation.one()])
+    pairing, exported = tracer.pairing, setup.model.exported()
     names = list(pairing.twins)
     heavy = [name for name in names if is_heavy(pairing.node(name)) or name in exported]
     names = heavy if len(names) > FEW_TENSORS and len(heavy) > FEW_TENSORS // 8 else names
@@ -61,6 +61,6 @@ def _quantized_tensors(
                 histogram = calibration.histograms[tensor.name]
                 sketch = Sketch.of(np.abs(histogram.edges[:-1] + histogram.edges[1:]) / 2, histogram.counts)
             if sketch and key not in found:
-                threshold = quantizer.scale * QUANTIZED[decision.type].limit
+                threshold = quantizer.scale * QUANTIZED[decision.format_at(quantizer.input)].limit
                 found[key] = QuantizedTensor(tensor.name, node.name, threshold, sketch, smoothed)
     return list(found.values())

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from trtamp.artifacts.calibration import Calibration
 from trtamp.artifacts.plan import Plan
 from trtamp.artifacts.shapes import Profile
-from trtamp.compiler.data_split import Evidence, gather_evidence
-from trtamp.compiler.options import CompileOptions
-from trtamp.compiler.plugins import Plugins
-from trtamp.data.profiles import check_profiles, parse_profiles, require_profiles, separate_dimensions
+from trtamp.compiler.data_split import DataSplit, split_data
+from trtamp.compiler.plugins import Plugins, find_plugins
+from trtamp.compiler.request import Request
+from trtamp.data.profiles import check_profiles, parse_profiles, require_profiles, separate_dimensions, shape_values
 from trtamp.errors import InputError, listed
 from trtamp.graph.load import ModelSource, load_model
 from trtamp.graph.macs import count_macs
 from trtamp.graph.model import Model
 from trtamp.graph.subgraph import cut_at
 from trtamp.graph.type_counts import has_quantizers
-from trtamp.numerics import EIGHT_BIT, FP32, QUANTIZED, Precision, amp_cast
+from trtamp.numerics import CALIBRATED, FP32, QUANTIZED, Precision, amp_cast
+from trtamp.options import CompileOptions
+from trtamp.passes.context import Context
 from trtamp.passes.standard import prepare_graph
 from trtamp.progress import Progress
 from trtamp.ptq.stored import stored_calibration
-from trtamp.runtime.plugin_library import plugin_paths
+from trtamp.runtime.builder import BuildJob
 from trtamp.runtime.targets import JETSON_OPSET, Target, choose_target, is_jetson, require_types
 from trtamp.verification.emulate import reference_model, simulated_outputs
 from trtamp.verification.input_probe import InputProbe
@@ -34,86 +36,97 @@ PRECISION_STAMP = "trtamp.precision"
 
 
 @dataclass(frozen=True)
-class Job:
-    options: CompileOptions
+class Setup:
+    origin: ModelSource
+    request: Request
     replay: Plan | None
     precision: Precision
     target: Target | None
     plugins: Plugins
-    libraries: list[str]
-    """The user's own TensorRT plugins."""
     source: Model
     model: Model
-    """The cleaned graph that plans are for."""
+    """The prepared graph that plans are for."""
     already_typed: bool
     stored: Calibration | None
     tolerance: Tolerance
-    evidence: Evidence
-    profiles: list[Profile]
-    macs: dict[str, float]
-    """Multiply-adds by node."""
-    notes: list[str]
+    data_split: DataSplit
+    profiles: tuple[Profile, ...]
+    macs: Mapping[str, float]
+    """By node."""
+    notes: tuple[str, ...]
     progress: Progress
 
+    @property
+    def options(self) -> CompileOptions:
+        return self.request.options
 
-def set_up(origin: ModelSource, options: CompileOptions, progress: Progress) -> Job:
+    @property
+    def build_job(self) -> BuildJob | None:
+        if self.target is None:
+            return None
+        return BuildJob(self.target, self.profiles, shape_values(self.source, self.data_split.real))
+
+
+def set_up(origin: ModelSource, request: Request, progress: Progress) -> Setup:
     """The checks that cost least come first."""
+    options = request.options
     replay = Plan.load(options.plan) if isinstance(options.plan, str | os.PathLike) else options.plan
-    precision = replay.precision if replay else options.narrowest
+    precision = replay.precision if replay else request.narrowest
     if options.precision not in (None, precision):
         raise InputError(f"The plan is for {precision}, not {options.precision}. Drop --precision, or edit the plan.")
-    types = {precision, *(each.type for each in replay.nodes.values())} if replay else options.types
-    libraries = plugin_paths(options.plugin_libraries)
-    target = choose_target(options.backend, options.gpus, options.settings) if options.engine else None
-    require_types(target.capabilities if target and target.chosen else options.gpus, types)
-    wanted = options.plugins or bool(replay and replay.plugins)
-    plugins = Plugins(wanted, options.include, target, options.backend, progress)
+    types = replay.types if replay else request.types
+    target = choose_target(options.backend, request.gpus, request.settings) if options.engine else None
+    require_types(target.capabilities if target and target.chosen else request.gpus, types)
+    plugins = find_plugins(options, options.plugins or bool(replay and replay.plugins), target, progress)
     with progress.stage("load"):
-        source, stored = _loaded(origin, options, replay, types)
+        source, stored = _loaded(origin, request, replay, types)
         tolerance = parse_tolerance(options.tolerance, precision, simulated_outputs(source))
     notes = [*plugins.notes, *(target.notes if target else ()), *_caveats(source)]
     with progress.stage("read data"):
-        inputs = InputProbe(source, options.decoding)
+        inputs = InputProbe(source, options)
         given = parse_profiles(options.shapes, source.inputs) or list(replay.profiles if replay else ())
         check_profiles(given, source.inputs)
         quantizes = not QUANTIZED.keys().isdisjoint(types) and not has_quantizers(source)
-        evidence = gather_evidence(options, inputs, stored, tolerance, given, quantizes)
-        profiles = inputs.profiles(given, evidence.shapes(stored), evidence.verifying)
+        data_split = split_data(options, inputs, stored, tolerance, given, quantizes)
+        profiles = inputs.profiles(given, data_split.shapes(stored), data_split.validation)
         del inputs  # and its session
     if target:
         require_profiles(source, profiles)
-    if renamed := separate_dimensions(source.inputs, profiles, [s for each in evidence.real for s in each.feed_shapes]):
+    if renamed := separate_dimensions(
+        source.inputs, profiles, [s for each in data_split.real for s in each.feed_shapes]
+    ):
         notes.append(f"Input dimensions named {listed(renamed)} differ in size, so they now have names of their own.")
     typed = any((each.key, each.value) == (PRECISION_STAMP, precision) for each in source.header.metadata_props)
     with progress.stage("clean up"):
-        model, more = (source.copy(), []) if typed else _prepared(source, options, replay, types, plugins.kept)
+        model, more = (source.copy(), []) if typed else _prepared(source, request, replay, types, plugins.kept)
     with progress.stage("plan"):
-        sample = next((each.one() for each in (evidence.verifying, evidence.observed) if each), None)
+        sample = next((each.one() for each in (data_split.validation, data_split.calibration) if each), None)
         feed = sample and {name: amp_cast(array, FP32) for name, array in sample.items()}
         macs = count_macs(reference_model(model), feed)
-    return Job(
-        options=options,
+    return Setup(
+        origin=origin,
+        request=request,
         replay=replay,
         precision=precision,
         target=target,
         plugins=plugins,
-        libraries=libraries,
         source=source,
         model=model,
         already_typed=typed,
         stored=stored,
         tolerance=tolerance,
-        evidence=evidence,
-        profiles=profiles,
+        data_split=data_split,
+        profiles=tuple(profiles),
         macs=macs,
-        notes=notes + more,
+        notes=(*notes, *more),
         progress=progress,
     )
 
 
 def _loaded(
-    origin: ModelSource, options: CompileOptions, replay: Plan | None, types: Collection[str]
+    origin: ModelSource, request: Request, replay: Plan | None, types: Collection[Precision]
 ) -> tuple[Model, Calibration | None]:
+    options = request.options
     source = load_model(origin, options.ort_libraries)
     if replay and replay.model != source.digest:
         raise InputError(
@@ -122,13 +135,13 @@ def _loaded(
     stored = None if options.calibration is None else stored_calibration(options.calibration, source)
     if outputs := replay.outputs if replay else options.outputs:
         cut_at(source, outputs)
-    needs_scales = not (replay or options.dynamic or has_quantizers(source) or EIGHT_BIT.isdisjoint(types))
+    needs_scales = not (replay or request.dynamic or has_quantizers(source) or CALIBRATED.isdisjoint(types))
     if needs_scales and options.data is None and stored is None:
         raise InputError(
             "8-bit scales come only from real inputs. Give --data with a few hundred samples, or a stored "
             "--calibration, or use --calibrator dynamic."
         )
-    options.policy.check({node.kind for node in source.nodes()})
+    request.policy.check({node.kind for node in source.nodes()})
     return source, stored
 
 
@@ -144,17 +157,24 @@ def _caveats(source: Model) -> list[str]:
 
 
 def _prepared(
-    source: Model, options: CompileOptions, replay: Plan | None, types: Collection[str], plugins: bool
+    source: Model, request: Request, replay: Plan | None, types: Collection[Precision], plugins: bool
 ) -> tuple[Model, list[str]]:
     """A BatchNormalization or Einsum that is pinned by its operator, or listed in a plan, stays what it is."""
-    newest = JETSON_OPSET if is_jetson(options.gpus) else None
+    newest = JETSON_OPSET if is_jetson(request.gpus) else None
     if replay is None:
-        spare = {node.name for pin in options.pins if pin.option == "--keep-op" for node in pin.select(source.nodes())}
-        if QUANTIZED.keys().isdisjoint(types) or "Einsum" in options.policy.deny:
+        spare = {node.name for pin in request.pins if pin.option == "--keep-op" for node in pin.select(source.nodes())}
+        if QUANTIZED.keys().isdisjoint(types) or "Einsum" in request.policy.deny:
             spare |= {node.name for node in source.nodes() if node.kind == "Einsum"}
-        return prepare_graph(source, types, spare, newest, plugins)
+        return prepare_graph(source, Context(types, spare, newest, plugins))
     if newest and replay.opset > newest:
         raise InputError(
             f"The plan is for opset {replay.opset}, which that GPU's TensorRT lacks. Compile without --plan."
         )
-    return prepare_graph(source, types, replay.nodes, replay.opset, plugins)
+    return prepare_graph(source, Context(types, replay.nodes, replay.opset, plugins))
+
+
+def stamped(typed: Model, precision: Precision) -> Model:
+    entries = typed.header.metadata_props
+    entry = next((each for each in entries if each.key == PRECISION_STAMP), None) or entries.add(key=PRECISION_STAMP)
+    entry.value = precision
+    return typed

@@ -15,11 +15,11 @@ from trtamp.conversions.conversion import Case, Conversion
 from trtamp.errors import InputError, listed, require_choice
 from trtamp.graph.edit import WEIGHTED
 from trtamp.graph.model import Model
-from trtamp.graph.shape_inference import infer_types
 from trtamp.passes.batch_norm import fold_batch_norms
 from trtamp.passes.batch_norm_forms import fuse_batch_norms, self_fold_batch_norms, unfuse_batch_norms
 from trtamp.passes.batch_norm_forward import fold_batch_norms_forward
-from trtamp.passes.fold_constants import fold_constants
+from trtamp.passes.context import Context
+from trtamp.passes.fold_constants import settle_constants
 
 TWO_OF_FOUR = "2:4"
 MAX_BATCH = 2**31 - 1
@@ -35,9 +35,9 @@ def fold_bn(before: bool = True, after: bool = True) -> Conversion:
 
     def edit(model: Model, spare: Container[str]) -> int:
         unfuse_batch_norms(model)
-        _settle_constants(model)
-        folded = fold_batch_norms(model, spare) if before else 0
-        while after and (more := fold_batch_norms_forward(model, spare)):  # one may uncover another
+        settle_constants(model, Context())
+        folded = fold_batch_norms(model, Context(spare=spare)) if before else 0
+        while after and (more := fold_batch_norms_forward(model, Context(spare=spare))):  # one may uncover another
             folded += more
         return folded
 
@@ -49,8 +49,8 @@ def self_fold_bn() -> Conversion:
 
     def edit(model: Model, spare: Container[str]) -> int:
         unfuse_batch_norms(model)
-        _settle_constants(model)
-        return self_fold_batch_norms(model, spare)
+        settle_constants(model, Context())
+        return self_fold_batch_norms(model, Context(spare=spare))
 
     return Conversion("self-fold BatchNormalization", edit, operator="BatchNormalization")
 
@@ -123,15 +123,9 @@ def _as_tuple(names: Names) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _settle_constants(model: Model) -> None:
-    """Exporters leave weights behind Identity and Transpose nodes."""
-    if fold_constants(model):
-        infer_types(model)
-
-
 def _on_weights(edit: Callable[[Model], int]) -> Callable[[Model], int]:
     def settled(model: Model) -> int:
-        _settle_constants(model)
+        settle_constants(model, Context())
         return edit(model)
 
     return settled

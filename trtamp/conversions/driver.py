@@ -1,26 +1,24 @@
-"""`trtamp.convert`: graph conversions alone, checked against the source."""
+"""Runs graph conversions, each checked against the source."""
 
 from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnx
 
-from trtamp import conversions
 from trtamp.conversions import Conversion, Step
 from trtamp.conversions.check import Feeds, apply
-from trtamp.data.decoding import Decoding
 from trtamp.data.samples import Data
 from trtamp.errors import InputError
-from trtamp.files import PathLike, Scratch, input_files, writing
+from trtamp.files import PathLike, Scratch, files_read, writing
 from trtamp.graph.exporter import save_model
 from trtamp.graph.load import ModelSource, load_model
 from trtamp.graph.model import Model
+from trtamp.options import ConvertOptions
 from trtamp.progress import Progress
 from trtamp.reporting.summary import as_text
 from trtamp.verification.input_probe import InputProbe
@@ -70,83 +68,32 @@ class Converted:
         return self.summary()
 
 
-def convert(
-    model: ModelSource,
+def convert_model(
+    origin: ModelSource,
+    steps: Sequence[Conversion],
+    options: ConvertOptions,
+    progress: Progress,
     output: PathLike | None = None,
-    *,
-    test_mode: bool = False,
-    remove: str | Collection[str] = (),
-    fold_bn: bool = False,
-    self_fold_bn: bool = False,
-    prune: float | str | None = None,
-    prune_ops: str | Collection[str] = (),
-    batch: int | str | None = None,
-    channels_last: bool = False,
-    channels_first: bool = False,
-    layout_of: str | Collection[str] = (),
-    fuse_bn: bool = False,
-    passes: Iterable[Conversion | Callable[[Model], Any]] = (),
-    data: Data | None = None,
-    samples: int | None = None,
-    preprocess: str | None = None,
-    tokenizer: PathLike | None = None,
-    ort_libraries: Sequence[PathLike] = (),
-    progress: bool | Progress = False,
 ) -> Converted:
-    """Run the chosen conversions in the order of their keywords, and then `passes`. With none, it makes a copy.
-
-    A plain function in `passes` edits the `Model` that it is given, and is undone if that changes the outputs.
-    """
-    if channels_last and channels_first:
-        raise InputError("--channels-last and --channels-first undo each other. Choose one.")
-    if layout_of and not (channels_last or channels_first):
-        raise InputError("--layout-of says what to transpose. Add --channels-last or --channels-first.")
-    if prune_ops and prune is None:
-        raise InputError("--prune-op says what to prune. Add --prune.")
-    if data is None and (samples is not None or preprocess or tokenizer):
-        raise InputError("--samples, --preprocess and --tokenizer apply to data, and none is given. Add --data.")
-    chosen = [
-        test_mode and conversions.to_test_mode(),
-        bool(remove) and conversions.remove(remove),
-        fold_bn and conversions.fold_bn(),
-        self_fold_bn and conversions.self_fold_bn(),
-        prune is not None and conversions.prune(prune, prune_ops),
-        channels_last and conversions.channels_last(layout_of),
-        channels_first and conversions.channels_first(layout_of),
-        batch is not None and conversions.rebatch(batch),
-        fuse_bn and conversions.fuse_bn(),
-    ]
-    steps = [*(each for each in chosen if isinstance(each, Conversion)), *map(_as_conversion, passes)]
-    files, stages = input_files(model, data), Progress.of(progress)
+    files, data = files_read(origin, options), options.data
     if output is not None:
         _destination(output, files)
-    with stages.stage("load"):
-        source = load_model(model, ort_libraries)
-    with stages.stage("read data"):
-        inputs = InputProbe(source, Decoding(preprocess, tokenizer))
-        feeds = _feeds(inputs, data, samples) if any(each.keeps_values for each in steps) else []
-        del inputs  # its session holds memory
-    converted, done = apply(source, steps, feeds, stages)
+    with progress.stage("load"):
+        source = load_model(origin, options.ort_libraries)
+    with progress.stage("read data"):
+        checked = any(each.keeps_values for each in steps)
+        feeds = _feeds(InputProbe(source, options), data, options.samples) if checked else []
+    converted, done = apply(source, steps, feeds, progress)
     result = Converted(tuple(done), ("generated" if data is None else "given") if feeds else None, converted, files)
     if output is not None:
-        with stages.stage("write"):
+        with progress.stage("write"):
             result.save(output)
     return result
 
 
-def _as_conversion(given: Conversion | Callable[[Model], Any]) -> Conversion:
-    if isinstance(given, Conversion):
-        return given
-    if not callable(given):
-        raise InputError(f"A pass is a Conversion or a function of a model, not {type(given).__name__}.")
-    if given in vars(conversions).values():
-        raise InputError(f"conversions.{given.__name__} makes a pass. Call it: {given.__name__}().")
-    return Conversion(getattr(given, "__name__", "your pass"), given)
-
-
 def _feeds(inputs: InputProbe, data: Data | None, count: int | None) -> Feeds:
     if data is not None:
-        return [batch.feed for batch in inputs.tried(inputs.read(data, _SAMPLES if count is None else count))]
+        return [batch.feed for batch in inputs.read(data, _SAMPLES if count is None else count)]
     generated = inputs.generate([])
     return [batch.feed for batch in generated.spread(_GENERATED_SAMPLES)] if generated else []
 

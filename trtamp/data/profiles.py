@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from trtamp.artifacts.shapes import Profile, SeenShapes, Shape, ShapeRange, ShapeValues, shape_text
+from trtamp.artifacts.shapes import Profile, SeenShapes, Shape, ShapeRange, ShapeValues
 from trtamp.data.batch_layout import Feed, batched_inputs, declared_text, fits
 from trtamp.data.samples import Samples
 from trtamp.errors import InputError, listed, suggestion
 from trtamp.graph.limits import MAX_ELEMENTS
 from trtamp.graph.model import Model, Variable
+from trtamp.options import shape_specs
 
 ShapeSpecs = str | Iterable[str] | Mapping[str, Any]
 DEFAULT_BATCHES = (1, 8, 32)
@@ -26,11 +27,9 @@ Axis = tuple[str, int]
 
 def parse_profiles(specs: ShapeSpecs, inputs: Sequence[Variable]) -> list[Profile]:
     """Read `NAME:MIN,OPT,MAX` or `NAME:SHAPE` texts. A name that is given again starts another profile."""
-    if isinstance(specs, Mapping):
-        specs = [f"{name}:{shapes_text(shapes)}" for name, shapes in specs.items()]
     profiles: list[Profile] = []
-    for spec in specs if isinstance(specs, Iterable) and not isinstance(specs, str) else [specs]:
-        name, _, text = str(spec).rpartition(":")
+    for spec in shape_specs(specs):
+        name, _, text = spec.rpartition(":")
         parts = [part.strip() for part in text.split(",")]
         if not name or len(parts) not in (1, 3) or not all(re.fullmatch(_SHAPE, part) for part in parts):
             raise InputError(f"Cannot read the shape {spec!r}. Write NAME:MIN,OPT,MAX, as in x:1x3x8,4x3x8,32x3x8.")
@@ -174,15 +173,6 @@ def _least_accepted(sizes: dict[Axis, int], axes: list[Axis], feed: Feed, accept
         middle = (good + bad) // 2
         good, bad = (middle, bad) if works(middle) else (good, middle)
     return good
-
-
-def shapes_text(shapes: Any) -> str:
-    if isinstance(shapes, str):
-        return shapes
-    try:
-        return ",".join(map(shape_text, shapes if len(shapes) and np.ndim(shapes[0]) else [shapes]))
-    except (TypeError, ValueError, LookupError):
-        return repr(shapes)  # for the message
 
 
 def require_profiles(model: Model, profiles: Sequence[Profile]) -> None:

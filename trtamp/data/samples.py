@@ -12,13 +12,13 @@ import xxhash
 from trtamp.artifacts.shapes import SeenShapes, Shape, merge_shapes
 from trtamp.data.batch_layout import Feed, Table, chained
 from trtamp.data.catalog import Catalog, Contents, evenly
-from trtamp.data.decoding import Decoding
-from trtamp.data.readers.detect import open_data
+from trtamp.data.readers.detect import Decoding, open_data
 from trtamp.errors import InputError
 from trtamp.files import PathLike
 from trtamp.graph.external_data import raw_bytes
 from trtamp.graph.model import Variable
 from trtamp.numerics import is_float
+from trtamp.options import DataOptions
 
 Data = PathLike | np.ndarray | Mapping[str, Any] | Iterable[Any]
 
@@ -152,7 +152,11 @@ class Samples:
 
 
 def read_samples(
-    data: Data, inputs: Sequence[Variable], limit: int | None = None, decoding: Decoding | None = None
+    data: Data,
+    inputs: Sequence[Variable],
+    limit: int | None = None,
+    options: DataOptions | None = None,
+    must_apply: bool = True,
 ) -> Samples:
     """Draw `limit` samples from across `data`, or take all, and check them against the model's inputs.
 
@@ -160,7 +164,7 @@ def read_samples(
     """
     if limit is not None and limit < 1:
         raise InputError(f"--samples is {limit}. Give a number above zero.")
-    samples = _unread(open_data(data, inputs, limit, decoding or Decoding()))
+    samples = _unread(open_data(data, inputs, limit, Decoding(options or DataOptions(), must_apply)))
     if limit is not None and samples.catalog.total is None:
         samples = samples._only(np.flatnonzero(np.cumsum(samples.sizes) - samples.sizes < limit))
     elif limit is not None:

@@ -44,8 +44,8 @@ Finding = tuple[Cause, str]
 
 _WASTED_RANGE = 4.0
 _OUTLYING = 8.0
-_ROUNDING_EXPLAINS = {"int8": 0.01, "fp8": 0.01, "int4": 0.1}
-"""The most error, as a share of the signal, that sound rounding of a weight leaves in its layer's output."""
+_ROUNDING_EXPLAINS = {8: 0.01, 4: 0.1}
+"""The most error, as a share of the signal, that sound rounding of a weight to this many bits leaves."""
 _NARROW_FLOATS_EXPLAIN = 1e-3
 
 
@@ -178,7 +178,7 @@ def _finding(
         node.inputs[0] for node in nodes if node.kind == "DequantizeLinear" and _weight(node.outputs[0]) is not None
     )
     kind = next((QUANTIZED_NAMES.get(each.dtype, "int8") for each in stored), None)
-    if kind and unquantized <= _ROUNDING_EXPLAINS[kind]:
+    if kind and unquantized <= _ROUNDING_EXPLAINS[QUANTIZED[kind].bits]:
         return "weight rounding", f"its {kind} weights cause most of its error"
     if unquantized <= _NARROW_FLOATS_EXPLAIN:
         return "rounding", "its narrow floats have too few bits for it"

@@ -35,7 +35,7 @@ class Curer:
 
         @cache
         def tried(verifier: Verifier, chosen: frozenset[str]) -> Verification:
-            return verifier.judge(self._cured(chosen))
+            return verifier.verify(self._cured(chosen))
 
         def enough(chosen: Iterable[str], verifier: Verifier = quick) -> bool:
             return not tried(verifier, frozenset(chosen)).failures
@@ -94,7 +94,7 @@ def cure_order(
     suspects: Iterable[Suspect],
     verdict: Verification,
 ) -> tuple[list[str], list[int]]:
-    """The layers in the order in which to widen them, and how many are worth trying first."""
+    """The layers in the order in which they fall back, and how many are worth trying first."""
     broken = [name for name in sensitivity if rows[name].own_db == -EXACT_DB]
     if not broken:  # errors add up, so fewer of the worst layers than this cannot be enough
         left = np.cumsum(list(sensitivity.values())[::-1])[::-1]

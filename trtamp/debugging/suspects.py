@@ -45,7 +45,7 @@ def measure_effects(pairing: Pairing, traces: Mapping[str, Trace], few: Verifier
     for name in list(dict.fromkeys([*broken[:_MOST_SUSPECTS], *loud[:1], *magnified, *loud]))[
         : _MOST_SUSPECTS if broken else MOST_MEASURED
     ]:
-        effects[name] = few.judge(splice(pairing.reference, pairing.candidate, pairing.twins, [name])).noise
+        effects[name] = few.verify(splice(pairing.reference, pairing.candidate, pairing.twins, [name])).noise
         advance(1)
     return effects
 

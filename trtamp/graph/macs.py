@@ -1,4 +1,4 @@
-"""Counts the multiply-adds of each node, on real input shapes."""
+"""Counts the multiply-accumulates (MACs) of each node, on real input shapes."""
 
 from __future__ import annotations
 

@@ -145,6 +145,12 @@ class Model:
                 names.update(each.name for each in node.outputs if each.name)
         return names
 
+    def become(self, other: Model) -> None:
+        """Take another model's graph and header, for an edit that cannot be made in place."""
+        graph = other.graph
+        self.graph.nodes, self.graph.inputs, self.graph.outputs = graph.nodes, graph.inputs, graph.outputs
+        self.header.CopyFrom(other.header)
+
     def copy(self) -> Model:
         """A model to edit freely. It shares this one's arrays."""
         header = onnx.ModelProto()

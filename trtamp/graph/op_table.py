@@ -131,7 +131,7 @@ def has(node: Node | None, trait: Trait) -> bool:
 
 
 def is_heavy(node: Node | None) -> bool:
-    """Whether the node is one of those that do a network's multiply-adds."""
+    """Whether the node is one of those that do a network's MACs."""
     return node is not None and operator_of(node).op_class is OpClass.LOW
 
 

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtamp.graph.model import Model, Node, producer
 from trtamp.graph.op_table import is_heavy
-from trtamp.numerics import FLOAT_NAMES, QUANTIZED_NAMES, Precision
+from trtamp.numerics import FLOAT_NAMES, FORMATS, PRECISIONS, QUANTIZED, QUANTIZED_NAMES, Precision
 
 Census = dict[str, dict[str, int]]
 
@@ -20,16 +20,16 @@ def has_quantizers(model: Model) -> bool:
     return any(node.op in _QUANTIZED_OPERATORS or node.op.startswith("QLinear") for node in model.nodes())
 
 
-def quantized_type(node: Node) -> str | None:
+def quantized_type(node: Node) -> Precision | None:
     """The type in which a heavy node multiplies, if its operands come from DequantizeLinear nodes."""
-    types = set()
+    stored = []
     for operand in node.inputs[:2] if is_heavy(node) else ():
         while (maker := producer(operand)) and maker.kind in ("Cast", "Transpose", "Reshape", "Flatten", "Identity"):
             operand = maker.inputs[0]
-        types.add(QUANTIZED_NAMES.get(maker.inputs[0].dtype) if maker and maker.kind == "DequantizeLinear" else None)
-    if "int4" in types:
-        return "int4"
-    return types.pop() if len(types) == 1 else None
+        stored.append(maker.inputs[0].dtype if maker and maker.kind == "DequantizeLinear" else None)
+    if len(distinct := set(stored)) == 1:
+        return QUANTIZED_NAMES.get(stored[0])
+    return next((name for name, each in FORMATS.items() if each.weights_only and each.dtype in distinct), None)
 
 
 def type_of(node: Node) -> str:
@@ -40,11 +40,16 @@ def type_of(node: Node) -> str:
     return next((FLOAT_NAMES[tensor.dtype] for tensor in tensors if tensor.dtype in FLOAT_NAMES), "other")
 
 
+def types_in(model: Model) -> list[Precision]:
+    """Those that its tensors have, widest first."""
+    found = {FLOAT_NAMES.get(each.dtype) or QUANTIZED_NAMES.get(each.dtype) for each in model.tensors().values()}
+    return [name for name in PRECISIONS if name in found]
+
+
 def narrowest_type(model: Model) -> Precision:
-    types = {(FLOAT_NAMES | QUANTIZED_NAMES).get(each.dtype) for each in model.tensors().values()}
-    if has_quantizers(model):
-        return "int4" if "int4" in types else "fp8" if "fp8" in types else "int8"
-    return "bf16" if "bf16" in types else "fp16" if "fp16" in types else "fp32"
+    quantized = has_quantizers(model)
+    unnamed: Precision = "int8" if quantized else "fp32"  # uint8, or no floats at all
+    return next((name for name in reversed(types_in(model)) if (name in QUANTIZED) == quantized), unnamed)
 
 
 def census(nodes: Iterable[Node]) -> Census:

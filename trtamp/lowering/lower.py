@@ -86,8 +86,8 @@ def _read_form(decision: Decision, slot: int, refined: Refined | None) -> Form:
     if decision.type == "bf16":
         return Form("bf16", floored=slot in decision.mask_inputs)
     quantizers = decision.quantizers if decision.is_quantized else ()
-    quantizer = next((each.replace(input=0) for each in quantizers if each.input == slot), None)
-    through = QUANTIZED[decision.type] if quantizer else None
+    quantizer = next((each.replace(input=0, format=None) for each in quantizers if each.input == slot), None)
+    through = QUANTIZED[decision.format_at(slot)] if quantizer else None
     return Form(decision.computes_in, quantizer=quantizer, through=through, refined=refined)
 
 
@@ -108,10 +108,8 @@ def _apply_edits(model: Model, plan: Plan, builder: Builder) -> dict[tuple[str, 
     """Replace constants now, and return what the quantized forms need."""
     nodes = {node.name: node for node in model.nodes()} if plan.edits else {}
     arrays: dict[tuple[str, int], dict[str, np.ndarray]] = {}
-    for edit, values in zip(plan.edits, plan.edit_values, strict=True):
+    for edit, values in plan.edits_in_force():
         node = nodes[edit.node]
-        if edit.role != "values" and getattr(plan.nodes.get(edit.layer or edit.node), "type", None) != edit.type:
-            continue
         if edit.role not in ("values", "correction"):
             arrays.setdefault((edit.node, edit.input), {})[edit.role] = values
             continue

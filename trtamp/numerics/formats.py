@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import ml_dtypes
 import numpy as np
@@ -12,31 +12,68 @@ FloatType = Literal["fp32", "fp16", "bf16"]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8", "int4"]
 
 FP32, FP16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
-DTYPES: dict[FloatType, np.dtype] = {"fp32": FP32, "fp16": FP16, "bf16": BF16}
-FLOAT_NAMES: dict[Any, FloatType] = {dtype: name for name, dtype in DTYPES.items()}
-NARROW = frozenset({FP16, BF16})
-PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "bf16", "int8", "fp8", "int4")
-EIGHT_BIT = frozenset({"int8", "fp8"})
-
 FP16_MAX = 65504.0
 FP16_MIN_NORMAL = 2.0**-14
 BF16_MAX = float(ml_dtypes.finfo(BF16).max)
 INT8_MAX = 127
+OLDEST_OPSET = 13
+"""Older models are converted to this one."""
+OPSET_WITH_16_BIT_SCALES = 19
 
 
 class Format(NamedTuple):
-    """A quantized type, and the least and greatest value that it holds."""
+    """All that the compiler knows about a number format."""
 
     dtype: np.dtype
-    least: int
-    limit: int
+    least: float
+    limit: float
+    capability: int = 0
+    """Of the oldest GPU that has it."""
+    opset: int = OLDEST_OPSET
+    """The oldest that has it at all."""
+    best_opset: int = OLDEST_OPSET
+    """The oldest that has it for all operators, and with 16-bit scales."""
+    weights_only: bool = False
+    blocks: tuple[int, ...] = ()
+    """If any, a weight has a scale for each block of its inputs. The first size that divides them is used."""
+    cnn_kernels: bool = False
+    """TensorRT also has it for pools, residual Adds, depthwise Convs and RGB stems."""
+
+    @property
+    def is_floating(self) -> bool:
+        """Its error is relative, so clipping and smoothing gain nothing."""
+        return "float" in self.dtype.name
+
+    @property
+    def bits(self) -> int:
+        return (ml_dtypes.finfo if self.is_floating else ml_dtypes.iinfo)(self.dtype).bits
+
+    def block_for(self, depth: int) -> int | None:
+        """TensorRT takes only whole blocks."""
+        return next((size for size in self.blocks if depth % size == 0), None)
 
 
-INT8 = Format(np.dtype(np.int8), -128, INT8_MAX)
-FP8 = Format(np.dtype(ml_dtypes.float8_e4m3fn), -448, 448)
-INT4 = Format(np.dtype(ml_dtypes.int4), -8, 7)
-QUANTIZED: dict[str, Format] = {"int8": INT8, "fp8": FP8, "int4": INT4}
-QUANTIZED_NAMES: dict[Any, str] = {each.dtype: name for name, each in QUANTIZED.items()}
+FORMATS: dict[Precision, Format] = {
+    "fp32": Format(FP32, float(np.finfo(FP32).min), float(np.finfo(FP32).max)),
+    "fp16": Format(FP16, -FP16_MAX, FP16_MAX, capability=70),
+    "bf16": Format(BF16, -BF16_MAX, BF16_MAX, capability=80, best_opset=22),
+    "int8": Format(np.dtype(np.int8), -128, INT8_MAX, capability=70, best_opset=19, cnn_kernels=True),
+    "fp8": Format(np.dtype(ml_dtypes.float8_e4m3fn), -448, 448, capability=89, opset=19, best_opset=19),
+    "int4": Format(
+        np.dtype(ml_dtypes.int4), -8, 7, capability=80, opset=21, best_opset=21, weights_only=True, blocks=(64, 32, 16)
+    ),
+}
+
+PRECISIONS = tuple(FORMATS)
+DTYPES: dict[FloatType, np.dtype] = {name: FORMATS[name].dtype for name in get_args(FloatType)}
+FLOAT_NAMES: dict[Any, FloatType] = {dtype: name for name, dtype in DTYPES.items()}
+NARROW = frozenset({FP16, BF16})
+QUANTIZED: dict[str, Format] = {name: each for name, each in FORMATS.items() if name not in DTYPES}
+QUANTIZED_NAMES: dict[Any, Precision] = {FORMATS[name].dtype: name for name in PRECISIONS[::-1] if name in QUANTIZED}
+CALIBRATED = frozenset(name for name, each in QUANTIZED.items() if not each.weights_only)
+"""The formats that quantize activations too, and so need their scales."""
+EIGHT_BIT = frozenset(name for name in CALIBRATED if QUANTIZED[name].bits == 8)
+INT8, FP8, INT4 = FORMATS["int8"], FORMATS["fp8"], FORMATS["int4"]
 
 MASKED = -1e8
 """Below this a value is a mask's fill, for which any large negative number will do."""
@@ -61,7 +98,7 @@ def quantize(x: np.ndarray, scale: ArrayLike, to: Format = INT8) -> np.ndarray:
     with np.errstate(over="ignore"):
         steps = np.asarray(amp_cast(x, FP32) / np.asarray(scale, FP32))
     np.clip(steps, to.least, to.limit, out=steps)
-    return (steps if to is FP8 else np.rint(steps, out=steps)).astype(to.dtype)
+    return (steps if to.is_floating else np.rint(steps, out=steps)).astype(to.dtype)
 
 
 def dequantize(q: np.ndarray, scale: ArrayLike) -> np.ndarray:

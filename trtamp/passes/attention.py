@@ -9,9 +9,10 @@ from __future__ import annotations
 import onnx_graphsurgeon as gs
 
 from trtamp.graph.model import Builder, Model, producer
+from trtamp.passes.context import Context
 
 
-def move_key_scales(model: Model) -> int:
+def move_key_scales(model: Model, context: Context) -> int:
     """Returns how many were moved. One stays if anything else reads the scaled keys."""
     builder, exported, moved = Builder(model), model.exported(), 0
     for graph in model.graphs():

@@ -18,19 +18,20 @@ from trtamp.graph.edit import (
 )
 from trtamp.graph.model import Builder, Model, Node, producer
 from trtamp.numerics import FP32
+from trtamp.passes.context import Context
 
 Affine = tuple[np.ndarray, np.ndarray]
 """a and c, with norm(x) = a*x + c."""
 
 
-def fold_batch_norms(model: Model, spare: Container[str] = ()) -> int:
+def fold_batch_norms(model: Model, context: Context) -> int:
     """Returns how many were folded. Nodes named in `spare` stay.
 
     One also stays if it is training, if a parameter is not constant, or if the tensor before it has another reader
     or is an output. A weight that other nodes share is copied. The layer's bias may be an Add of its own.
     """
     builder, exported, folded = Builder(model), model.exported(), 0
-    for norm, (a, c), members in constant_norms(model, spare):
+    for norm, (a, c), members in constant_norms(model, context.spare):
         if not is_private(norm.inputs[0], members, exported):
             continue
         layer, adder = norm.inputs[0].inputs[0], None

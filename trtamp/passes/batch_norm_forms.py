@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-
 import onnx
 from onnx import helper
 
@@ -11,6 +9,7 @@ from trtamp.graph.edit import detach, drop_detached, is_private, is_training
 from trtamp.graph.model import Builder, Model, Node
 from trtamp.numerics import along
 from trtamp.passes.batch_norm import constant_norms
+from trtamp.passes.context import Context
 
 FUSED_DOMAIN = "trtamp.fused"
 
@@ -18,10 +17,10 @@ _FUSED = {5: "FusedBatchNormalization", 6: "FusedBatchNormalizationAdd"}
 _FIRST_IR_WITH_FUNCTIONS = 8
 
 
-def self_fold_batch_norms(model: Model, spare: Container[str] = ()) -> int:
+def self_fold_batch_norms(model: Model, context: Context) -> int:
     """Each becomes Mul then Add; the Mul keeps its name. One stays if it is training or its input's rank is unknown."""
     builder, replaced = Builder(model), {}
-    for norm, affine, _ in constant_norms(model, spare):
+    for norm, affine, _ in constant_norms(model, context.spare):
         x, result = norm.inputs[0], norm.outputs[0]
         if x.shape is None or x.dtype is None:
             continue

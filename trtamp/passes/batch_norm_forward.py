@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -13,20 +12,21 @@ from trtamp.graph.model import Builder, Model, Node
 from trtamp.graph.weighted_layer import WeightedLayer
 from trtamp.numerics import FP32
 from trtamp.passes.batch_norm import bias_of, constant_norms, has_constant_parameters, set_parameters
+from trtamp.passes.context import Context
 
 _MOST_WIDENING = 2.0
 _USUAL_REACH = 4.0  # standard deviations
 
 
-def fold_batch_norms_forward(model: Model, spare: Container[str] = (), for_narrow_types: bool = False) -> int:
+def fold_batch_norms_forward(model: Model, context: Context) -> int:
     """Returns how many were folded, directly or through a flattening. Nodes named in `spare` stay.
 
     One also stays if its result has another reader or is an output; or if it shifts its input, and the layer pads or
-    is a ConvTranspose other than a plain 1x1. With `for_narrow_types`, so does one that centres or evens out its
+    is a ConvTranspose other than a plain 1x1. Before a compile, so does one that centres or evens out its
     channels much, since the layer would then round its input more coarsely.
     """
     builder, exported, folded = Builder(model), model.exported(), 0
-    for norm, (a, c), members in constant_norms(model, spare):
+    for norm, (a, c), members in constant_norms(model, context.spare):
         layer = _only_reader(norm.outputs[0], exported)
         if between := layer if layer and _flattens(layer) else None:
             layer = _only_reader(between.outputs[0], exported)
@@ -34,7 +34,7 @@ def fold_batch_norms_forward(model: Model, spare: Container[str] = (), for_narro
             continue
         if not (_sums_channels(layer, norm, between) and (not c.any() or _taps_are_even(layer))):
             continue
-        if for_narrow_types and not _is_mild(norm):
+        if context.types and not _is_mild(norm):
             continue
         weight, shift = _folded(layer, a, c)
         bias = bias_of(layer) + shift * layer.attrs.get("alpha", 1.0) if c.any() else None

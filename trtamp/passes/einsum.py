@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import onnx_graphsurgeon as gs
 
 from trtamp.graph.model import Builder, Model, Node
 from trtamp.numerics import FLOAT_NAMES
+from trtamp.passes.context import Context
 
 _EQUATION = re.compile(r"([A-Za-z.]*),([A-Za-z.]*)->([A-Za-z.]*)")
 
@@ -26,11 +27,11 @@ class _Product(NamedTuple):
     result_axes: str
 
 
-def einsums_to_matmuls(model: Model, spare: Container[str] = ()) -> int:
+def einsums_to_matmuls(model: Model, context: Context) -> int:
     """Returns how many were turned. One stays if it is in `spare`, or has a matrix for each index of some axis."""
     builder, nodes, turned = Builder(model), [], 0
     for node in model.graph.nodes:
-        if node.kind == "Einsum" and node.name not in spare and (product := _as_product(node)):
+        if node.kind == "Einsum" and node.name not in context.spare and (product := _as_product(node)):
             nodes += _spelled_out(node, product, builder)
             turned += 1
         else:

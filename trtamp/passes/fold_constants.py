@@ -12,7 +12,9 @@ from trtamp.errors import InputError
 from trtamp.graph.model import Model, Node, Variable, redirect
 from trtamp.graph.op_table import OPERATORS, OpClass, Trait, has
 from trtamp.graph.ort_session import Session
+from trtamp.graph.shape_inference import infer_types
 from trtamp.numerics import BF16
+from trtamp.passes.context import Context
 
 # Their results' sizes come from values and attributes, and so may be anything.
 _GROWING = {
@@ -25,6 +27,13 @@ _VIEWS = ("Identity", "Transpose")
 _NEVER = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Dropout"}
 _SMALL_RESULT = 2**18  # elements
 _ROOM = 2**26  # for all results together, beside a few times the weights
+
+
+def settle_constants(model: Model, context: Context) -> int:
+    """Exporters leave weights behind Identity and Transpose nodes, and shapes behind arithmetic."""
+    if folded := fold_constants(model):
+        infer_types(model)
+    return folded
 
 
 def fold_constants(model: Model) -> int:

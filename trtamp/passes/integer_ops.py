@@ -17,6 +17,7 @@ from trtamp.graph.model import ROUNDING_MARK, Builder, Model, Node, Variable, pr
 from trtamp.graph.op_table import Trait, has
 from trtamp.graph.shape_inference import infer_types
 from trtamp.numerics import FP32, INT8
+from trtamp.passes.context import Context
 
 # The slots of each operand that is followed by its scale and zero point, and the slot of the result's scale.
 _QLINEAR: dict[str, tuple[tuple[int, ...], int]] = {
@@ -30,8 +31,8 @@ _QLINEAR: dict[str, tuple[tuple[int, ...], int]] = {
 _BIAS = {"QLinearConv": 8, "QGemm": 6}
 
 
-def rewrite_integer_operators(model: Model) -> None:
-    builder = Builder(model)
+def rewrite_integer_operators(model: Model, context: Context) -> int:
+    builder, before = Builder(model), set(model.nodes())
     for graph in model.graphs():
         rewriter = _Rewriter(builder)  # what it shares between nodes must be in their scope
         nodes: list[Node] = []
@@ -40,6 +41,7 @@ def rewrite_integer_operators(model: Model) -> None:
         graph.nodes = nodes
     model.graph.cleanup()
     infer_types(model)
+    return len(before.symmetric_difference(model.nodes())) + 1  # the inferred types are a change too
 
 
 class _Rewriter:

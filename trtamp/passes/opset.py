@@ -12,9 +12,36 @@ from trtamp.graph.external_data import WeightReader
 from trtamp.graph.importer import import_model
 from trtamp.graph.model import Model, Names
 from trtamp.graph.shape_inference import infer_types
+from trtamp.numerics import FORMATS, OLDEST_OPSET, QUANTIZED
+from trtamp.passes.context import Context
 
 _SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 _PARKING = "trtamp.parked"  # the converter refuses a plugin in the standard domain
+_NEWEST_SIMULATED_QUANTIZERS = 25
+
+
+def reach_opset(model: Model, context: Context) -> int:
+    """Move to an opset that has all of the plan's formats, or failing that to one that makes do."""
+    formats, own = [FORMATS[kind] for kind in context.types], model.opset
+    wanted = max(own, OLDEST_OPSET, *(each.best_opset for each in formats))
+    newest = context.newest_opset or (
+        wanted if QUANTIZED.keys().isdisjoint(context.types) else _NEWEST_SIMULATED_QUANTIZERS
+    )
+    needed = max((QUANTIZED[kind].opset for kind in context.types if kind in QUANTIZED), default=0)
+    if needed > newest:
+        raise InputError(f"That precision needs opset {needed}, and the target takes up to {newest}. Choose another.")
+    for attempt, opset in enumerate((min(wanted, newest), max(min(own, newest), OLDEST_OPSET))):
+        try:
+            converted = convert_opset(model, opset)
+        except InputError as error:
+            if opset < own or max(own, OLDEST_OPSET * (opset > OLDEST_OPSET)) < needed:
+                raise
+            context.notes.extend([] if attempt else [f"{error} Until then, some layers or scales stay in FP32."])
+        else:
+            if converted is not model:
+                model.become(converted)
+            return int(converted is not model)
+    return 0
 
 
 def convert_opset(model: Model, opset: int) -> Model:

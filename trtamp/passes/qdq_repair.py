@@ -13,20 +13,21 @@ from trtamp import numerics
 from trtamp.graph.model import Builder, Model, Node, Variable, producer, redirect
 from trtamp.graph.shape_inference import infer_types
 from trtamp.numerics import FP32, INT8_MAX
+from trtamp.passes.context import Context
 
 _INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 _OPERATORS = ("QuantizeLinear", "DequantizeLinear")
 
 
-def standardise_quantizers(model: Model) -> None:
+def standardise_quantizers(model: Model, context: Context) -> int:
     """ONNX Runtime's own Q/DQ operators mean the same as the standard ones."""
-    for node in model.nodes():
-        if node.domain == "com.microsoft" and node.op in _OPERATORS:
-            node.domain = None
+    nodes = [node for node in model.nodes() if node.domain == "com.microsoft" and node.op in _OPERATORS]
+    for node in nodes:
+        node.domain = None
+    return len(nodes)
 
 
-def repair_quantizers(model: Model) -> int:
-    """Returns how many activations had a zero point, which now costs an addition before and after."""
+def repair_quantizers(model: Model, context: Context) -> int:
     builder, exported, moved = Builder(model), model.exported(), 0
     usable = [
         node
@@ -46,7 +47,12 @@ def repair_quantizers(model: Model) -> int:
         ]
     model.graph.cleanup()
     infer_types(model)
-    return moved
+    if moved:
+        context.notes.append(
+            f"TensorRT takes no zero points, so {moved} of the model's quantizers now have additions around them. "
+            "Compiling the FP32 model gives an engine with fewer layers."
+        )
+    return len(usable)
 
 
 class _Insertions:

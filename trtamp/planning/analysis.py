@@ -118,5 +118,5 @@ class GraphAnalysis:
 
 
 def is_light(node: Node | None) -> bool:
-    """Pointwise work, a reduction or a rearrangement: widening it costs little."""
+    """Pointwise work, a reduction or a rearrangement: FP32 for it costs little."""
     return node is not None and not (is_heavy(node) or node.bodies or node.is_custom or has(node, Trait.STABLE))

@@ -9,9 +9,8 @@ from trtamp.errors import InputError, listed, suggestion
 from trtamp.graph.model import Node
 from trtamp.graph.type_counts import quantized_type
 from trtamp.graph.weighted_layer import as_layer
-from trtamp.numerics import FLOAT_NAMES
+from trtamp.numerics import FLOAT_NAMES, FORMATS, OPSET_WITH_16_BIT_SCALES, QUANTIZED
 from trtamp.planning.analysis import GraphAnalysis
-from trtamp.planning.qdq.assign import FIRST_OPSET_WITH_16_BIT_SCALES
 
 
 def check_plan(plan: Plan, analysis: GraphAnalysis) -> None:
@@ -34,8 +33,8 @@ def check_plan(plan: Plan, analysis: GraphAnalysis) -> None:
                 f"The plan edits input {edit.input} of {edit.node!r}, which does not fit the model. Compile again."
             )
         decision, layer = plan.nodes[edit.node], as_layer(nodes[edit.node])
-        if edit.role == "scales" and edit.type == decision.type and layer:
-            axis = 1 - layer.output_axis if edit.type == "int4" else layer.output_axis
+        if edit.role == "scales" and edit.type == decision.format_at(edit.input) and layer:
+            axis = 1 - layer.output_axis if FORMATS[edit.type].blocks else layer.output_axis
             if not any((each.input, each.scale, each.axis) == (edit.input, None, axis) for each in decision.quantizers):
                 raise InputError(
                     f"The plan changes the quantizer of the weight of {edit.node!r}, which is stored already rounded. "
@@ -57,15 +56,23 @@ def _problem(node: Node, decision: Decision, analysis: GraphAnalysis) -> str | N
         return f"it has no float input {strays[0]}"
     if (kind := quantized_type(node)) or not decision.is_quantized:
         return None if kind in (None, decision.type) else f"the model's own Q/DQ nodes make it {kind}"
-    if (decision.type == "int4") != any(each.block for each in decision.quantizers):
-        return f"its quantizers are for another type; compile with data and --keep NAME={decision.type} to get them"
-    if analysis.model.opset < {"fp8": 19, "int4": 21}.get(decision.type, 13):
-        return f"opset {analysis.model.opset} lacks that type"
+    for each in decision.quantizers:
+        kind = decision.format_at(each.input)
+        if kind not in QUANTIZED:
+            return f"{kind} is no quantized format; remove that quantizer"
+        to, is_weight = QUANTIZED[kind], node.constant(each.input) is not None
+        if bool(to.blocks) != bool(each.block) or (to.weights_only and not is_weight):
+            return f"its quantizers are for another type; compile with data and --keep NAME={kind} to get them"
+        if analysis.model.opset < to.opset:
+            return f"opset {analysis.model.opset} lacks {kind}"
     if not decision.quantizers:
         return f"it has no quantizers; compile with data and --keep NAME={decision.type} to get them"
-    if decision.float_type != "fp32" and analysis.model.opset < FIRST_OPSET_WITH_16_BIT_SCALES:
+    if decision.float_type != "fp32" and analysis.model.opset < OPSET_WITH_16_BIT_SCALES:
         return f'opset {analysis.model.opset} has only FP32 scales, so it needs "float_type": "fp32"'
-    return next(filter(None, (_quantizer_problem(node, each, decision.type) for each in decision.quantizers)), None)
+    return next(
+        filter(None, (_quantizer_problem(node, each, decision.format_at(each.input)) for each in decision.quantizers)),
+        None,
+    )
 
 
 def _quantizer_problem(node: Node, quantizer: Quantizer, kind: str) -> str | None:

@@ -1,10 +1,10 @@
-"""The one planner: pins first, then what a search has widened, then the policy."""
+"""The one planner: pins first, then the search's fallbacks, then the policy."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from trtamp.artifacts.plan import Decision, Plan
+from trtamp.artifacts.plan import Cause, Decision, Plan
 from trtamp.errors import InputError
 from trtamp.graph.model import KEEP_MARK, Node
 from trtamp.graph.pins import Pin, resolve_pins
@@ -15,9 +15,9 @@ from trtamp.planning.fp16.bf16_clip import saturate_extremes
 from trtamp.planning.fp16.op_list_policy import ListPolicy
 from trtamp.planning.fp16.range_policy import MeasuredPolicy
 from trtamp.planning.policy import Policy
-from trtamp.planning.qdq.assign import Quantization
+from trtamp.planning.qdq.assign import QdqAssigner
 
-Widened = Mapping[str, Decision]
+Fallbacks = Mapping[str, Decision]
 """By node name: the type that a search or TensorRT has asked for, and why. FP16 means only "not quantized"."""
 
 
@@ -25,10 +25,10 @@ class Planner:
     """Analyses a model once. `plan` is then cheap enough to call for each step of a search."""
 
     def __init__(
-        self, analysis: GraphAnalysis, blank: Plan, policy: Policy, pins: Sequence[Pin], quantization: Quantization
+        self, analysis: GraphAnalysis, blank: Plan, policy: Policy, pins: Sequence[Pin], assigner: QdqAssigner
     ) -> None:
         """`blank` is a plan with everything but its nodes."""
-        self.analysis, self.quantization, self._blank, self._policy = analysis, quantization, blank, policy
+        self.analysis, self.assigner, self._blank, self._policy = analysis, assigner, blank, policy
         self._low: FloatType = next((kind for kind in DTYPES if kind == blank.precision), "fp16")
         self.pinned = self._pinned(pins)
         self._rules: MeasuredPolicy | ListPolicy | None = None
@@ -39,23 +39,23 @@ class Planner:
         denied = {node for node in analysis.signatures if node.kind in policy.deny}
         self._barred = denied.union(self._rules.exact if self._rules else ())
 
-    def plan(self, widened: Widened | None = None) -> Plan:
-        wider = widened or {}
-        forced = {node: found for node in self.analysis.signatures if (found := self._forced(node, wider))}
+    def plan(self, fallbacks: Fallbacks | None = None) -> Plan:
+        fallbacks = fallbacks or {}
+        forced = {node: found for node in self.analysis.signatures if (found := self._forced(node, fallbacks))}
         decisions = self._rules.decide(forced) if self._rules else forced
         saturate_extremes(decisions, self.analysis)
-        self.quantization.apply(decisions, lambda node: self.pinned.get(node) or wider.get(node.name), self._barred)
+        self.assigner.apply(decisions, lambda node: self.pinned.get(node) or fallbacks.get(node.name), self._barred)
         return self._blank.replace(nodes={node.name: each.replace(op=node.kind) for node, each in decisions.items()})
 
-    def _forced(self, node: Node, widened: Widened) -> Decision | None:
+    def _forced(self, node: Node, fallbacks: Fallbacks) -> Decision | None:
         """The node's float type, where no policy has a say."""
         source_type, policy = self.analysis.signatures[node].source_type, self._policy
         if node in self.pinned and not self.pinned[node].is_quantized:
             return self.pinned[node]
-        if node.name in widened and widened[node.name].type == "fp32":
-            wanted = widened[node.name]
+        if node.name in fallbacks and fallbacks[node.name].type == "fp32":
+            wanted = fallbacks[node.name]
         elif policy.level == "O0":
-            wanted = Decision(type=source_type, reason="kept as in the source")
+            wanted = Decision(type=source_type, cause=Cause.SOURCE, reason="kept as in the source")
         elif self._low == "fp32":
             wanted = Decision(type="fp32", reason="fp32 was asked for")
         elif node.kind in policy.deny:
@@ -65,7 +65,7 @@ class Planner:
         else:
             wanted = None
         if obstacle := self.analysis.obstacle(node, wanted.computes_in if wanted else self._low):
-            return Decision(type=source_type, reason=obstacle)
+            return Decision(type=source_type, cause=Cause.UNSUPPORTED, reason=obstacle)
         return wanted
 
     def _pinned(self, pins: Sequence[Pin]) -> dict[Node, Decision]:
@@ -77,14 +77,14 @@ class Planner:
                 raise InputError(
                     f"{pin} cannot make {node.name!r} {pin.type}: {obstacle}. Drop the pin or change its type."
                 )
-            decision = Decision(type=pin.type, reason=f"pinned by {pin}")
+            decision = Decision(type=pin.type, cause=Cause.PIN, reason=f"pinned by {pin}")
             pinned |= {node: decision for node, obstacle in obstacles.items() if not obstacle}
         return pinned
 
     def _obstacle(self, node: Node, pin: Pin) -> str | None:
         decision = Decision(type=pin.type)
         if decision.is_quantized:
-            return self.quantization.obstacle(node, pin.type)
+            return self.assigner.obstacle(node, pin.type)
         if quantized_type(node) and pin.option != KEEP_MARK:  # a mark sets the type of its sums
             return "the model's own Q/DQ nodes quantize it"
         return self.analysis.obstacle(node, decision.computes_in)

@@ -3,26 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from trtamp.errors import InputError, listed, require_choice, suggestion
 from trtamp.graph.op_table import OPERATORS
+from trtamp.options import OpLists
 
 LEVELS = ("measured", "classes", "O0", "OD", "O1", "O2")
-
-Condition = tuple[str, str, Sequence[object]]
-"""(operator, attribute, values)"""
-
-
-@dataclass(frozen=True)
-class OpLists:
-    """Each list that is given replaces the default one. An operator in no list follows its inputs."""
-
-    low: Collection[str] | None = None
-    fp32: Collection[str] | None = None
-    conditional: Collection[Condition] | None = None
-    """A node stays in FP32 if its attribute has one of the values."""
 
 
 @dataclass(frozen=True)

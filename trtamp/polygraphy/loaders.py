@@ -7,12 +7,12 @@ from typing import Any
 
 from polygraphy.backend.base import BaseLoader
 
-from trtamp.compiler.driver import compile
+from trtamp.api.compile import compile
 from trtamp.data.batch_layout import Feed
-from trtamp.data.decoding import Decoding
 from trtamp.data.samples import Data
 from trtamp.files import PathLike
 from trtamp.graph.load import ModelSource, load_model
+from trtamp.options import DataOptions
 from trtamp.reporting.result import Result
 from trtamp.verification.input_probe import InputProbe
 
@@ -39,8 +39,13 @@ class DataFromFiles:
         preprocess: str | None = None,
         tokenizer: PathLike | None = None,
     ) -> None:
-        self._model, self._data, self._limit, self._decoding = model, data, samples, Decoding(preprocess, tokenizer)
+        self._model, self._data, self._limit, self._decoding = (
+            model,
+            data,
+            samples,
+            DataOptions(preprocess=preprocess, tokenizer=tokenizer),
+        )
 
     def __iter__(self) -> Iterator[Feed]:
         inputs = InputProbe(load_model(self._model), self._decoding)
-        return (batch.feed for batch in inputs.tried(inputs.read(self._data, self._limit)))
+        return (batch.feed for batch in inputs.read(self._data, self._limit))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ml_dtypes
 import numba
 import numpy as np
 
-from trtamp.numerics import FP8, FP32, Format
+from trtamp.numerics import FP32, Format
 from trtamp.ptq.layer_inputs import LARGEST_BLOCK
 
 _DAMPING = 0.01
@@ -23,6 +24,8 @@ def gptq_levels(weights: np.ndarray, scales: np.ndarray, rows: np.ndarray, power
     parts = -(-depth // LARGEST_BLOCK)
     steps = np.ascontiguousarray(scales.swapaxes(1, 2), FP32)
     levels = np.empty((len(weights), depth, weights.shape[1]), FP32)
+    spacing = ml_dtypes.finfo(to.dtype) if to.is_floating else None
+    grid = np.array([to.least, to.limit, *((spacing.eps, spacing.smallest_normal) if spacing else (0, 0))], FP32)
     for index in range(parts):
         columns = np.arange(index * depth // parts, (index + 1) * depth // parts)
         part = slice(columns[0], columns[-1] + 1)
@@ -31,7 +34,7 @@ def gptq_levels(weights: np.ndarray, scales: np.ndarray, rows: np.ndarray, power
         errors, places = np.empty_like(exact), columns[order]
         for start in range(0, len(columns), _STRIP):
             carried = feedback[:, start : start + _STRIP, :start] @ errors[:, :start]
-            _round_strip(exact, steps, feedback, carried, start, places, to.least, to.limit, to is FP8, errors, levels)
+            _round_strip(exact, steps, feedback, carried, start, places, grid, errors, levels)
     return levels.swapaxes(1, 2)
 
 
@@ -58,13 +61,12 @@ def _round_strip(
     carried: np.ndarray,
     start: int,
     places: np.ndarray,
-    least: int,
-    limit: int,
-    floating: bool,
+    grid: np.ndarray,
     errors: np.ndarray,
     levels: np.ndarray,
 ) -> None:
     """`carried` is what the strips before this one ask of each of its inputs."""
+    least, limit, epsilon, smallest_normal = grid[0], grid[1], grid[2], grid[3]  # an integer format has no epsilon
     block = levels.shape[1] // steps.shape[1]
     for group in range(exact.shape[0]):
         for offset in range(carried.shape[1]):
@@ -76,9 +78,8 @@ def _round_strip(
             weight, step = exact[group, row], steps[group, places[row] // block]
             error, level = errors[group, row], levels[group, places[row]]
             for output in range(wanted.size):
-                value = min(max((weight[output] + wanted[output]) / step[output], np.float32(least)), np.float32(limit))
-                # E4M3 has three bits of mantissa, down to 2**-6.
+                value = min(max((weight[output] + wanted[output]) / step[output], least), limit)
                 octave = np.int32(np.float32(value).view(np.int32) & 0x7F800000).view(np.float32)
-                gap = max(octave, np.float32(2.0**-6)) * np.float32(0.125) if floating else np.float32(1)
+                gap = max(octave, smallest_normal) * epsilon if epsilon else np.float32(1)
                 level[output] = np.rint(value / gap) * gap * np.float32(weight[output] != 0)
                 error[output] = weight[output] - level[output] * step[output]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,10 +13,12 @@ from threadpoolctl import threadpool_limits
 from trtamp import numerics
 from trtamp.artifacts.plan import WeightEdit
 from trtamp.artifacts.refinement import RefinementFindings, Sketch
-from trtamp.graph.model import Model, Node
-from trtamp.graph.weighted_layer import WeightedLayer
-from trtamp.numerics import FP16, FP32, QUANTIZED, Precision
+from trtamp.graph.model import Model, Node, producer
+from trtamp.graph.pins import Pin, resolve_pins
+from trtamp.graph.weighted_layer import WeightedLayer, as_layer
+from trtamp.numerics import FORMATS, FP16, FP32, QUANTIZED, Format, Precision
 from trtamp.parallel import in_parallel
+from trtamp.planning.qdq.sites import Sites
 from trtamp.progress import Advance
 from trtamp.ptq.layer_fit import Fit, fit_layer
 from trtamp.ptq.layer_inputs import Recorder
@@ -31,8 +33,8 @@ from trtamp.ptq.smoothing import (
 from trtamp.ptq.smoothing_regions import Region, find_region, folded, fuses_a_factor, with_columns_scaled
 
 _USUAL_PEAKS = (2.0**-8, 2.0**13)  # outside these, the recorded magnitudes or FP16's range leave no room
-FP8_HEADROOM = 1.5
-"""FP8's error is relative, so room for unseen peaks costs almost nothing."""
+FLOAT_HEADROOM = 1.5
+"""A floating format's error is relative, so room for unseen peaks costs almost nothing."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,37 @@ class Task:
     """Nodes whose weights and inputs must stay as they are."""
     shortcuts: Mapping[str, WeightedLayer]
     """Tensors that only an Add reads in INT8, each with the Conv that makes it."""
-    block_of: Callable[[WeightedLayer], int | None]
+
+    @classmethod
+    def of(cls, sites: Sites, pins: Sequence[Pin], denied: Container[str]) -> Task:
+        """`denied` are operators that stay in FP32."""
+        pinned = {node: pin.type for pin, nodes in resolve_pins(sites.model, pins) for node in nodes}
+        untouchable = {node for node, kind in pinned.items() if kind != sites.precision or node in sites.products}
+        untouchable |= {node for node in sites.model.nodes() if node.kind in denied}
+        shortcuts = {}
+        if sites.placement == "fused":
+            skips = (site.tensor for group in sites.weightless.values() for site in group)
+            shortcuts = {
+                each.name: maker for each in skips if len(each.outputs) == 1 and (maker := as_layer(producer(each)))
+            }
+        else:  # their inputs have calibrated scales of their own
+            untouchable |= set(sites.weightless)
+        # A node pinned to another quantized type reads its input with the calibrated scale, and so must its siblings.
+        foreign = {
+            site.tensor.name for node in untouchable if pinned.get(node) in QUANTIZED for site in sites.operands(node)
+        }
+        layers = [
+            layer
+            for node, layer in sites.layers.items()
+            if node not in untouchable
+            and layer.input.name not in foreign
+            and (node in pinned or not sites.objections[node])
+        ]
+        return cls(sites.model, sites.precision, layers, untouchable, shortcuts)
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.precision]
 
 
 @dataclass
@@ -95,7 +127,7 @@ class _Refiner:
         siblings: dict[str, list[WeightedLayer]] = {}
         for layer in layers:
             siblings.setdefault(layer.input.name, []).append(layer)
-        jobs = self._jobs(siblings) if task.precision != "fp8" else []
+        jobs = self._jobs(siblings) if not task.format.is_floating else []
         for (members, region), factors in zip(jobs, in_parallel(self._choose, jobs), strict=True):
             if factors is not None and region is None:
                 self._factors[members[0].input.name] = factors
@@ -113,9 +145,9 @@ class _Refiner:
                         name, recorder.magnitudes(name, maker.channel_axis), np.ones((1, 1, maker.outputs, 1), FP32)
                     )
                 ]
-        for name, group in readers.items() if task.precision != "int4" else ():
+        for name, group in readers.items() if not task.format.weights_only else ():
             threshold, peak = choose_threshold(group, self._factors.get(name, np.ones(len(group[0].gains))))
-            self.result.thresholds[name] = threshold if task.precision == "int8" else peak * FP8_HEADROOM
+            self.result.thresholds[name] = peak * FLOAT_HEADROOM if task.format.is_floating else threshold
             if name in self._factors:
                 self.result.balanced[name] = Sketch.of(
                     *smoothed_magnitudes(group[0].counts.sum(0), self._factors[name])
@@ -141,7 +173,7 @@ class _Refiner:
         return jobs
 
     def _choose(self, job: tuple[list[WeightedLayer], Region | None]) -> np.ndarray | None:
-        readers, block = [self._readers[each] for each in job[0]], self._task.block_of(job[0][0])
+        readers, block = [self._readers[each] for each in job[0]], self._task.format.block_for(job[0][0].depth)
         factors = choose_weight_factors(readers, block) if block else choose_factors(readers)
         # The graph multiplies by the inverse, which must be exact in FP16.
         return None if factors is None else 1 / (1 / factors).astype(FP16).astype(np.float64)
@@ -159,7 +191,7 @@ class _Refiner:
         return True
 
     def fit(self, layer: WeightedLayer) -> Fit:
-        name, to = layer.input.name, QUANTIZED[self._task.precision]
+        name, to = layer.input.name, self._task.format
         factors = self._factors.get(name, np.ones(layer.channels))
         matrix = layer.matrix(self._constant(layer.node, 1))
         matrix = with_columns_scaled(matrix, factors) if name in self._unfolded else matrix
@@ -172,7 +204,7 @@ class _Refiner:
         power = (self._readers[layer].power / factors**2).repeat(matrix.shape[3]).reshape(layer.groups, -1)
         step = self.result.thresholds[name] / to.limit if name in self.result.thresholds else None
         matrix = matrix.reshape(layer.groups, -1, layer.depth)
-        return fit_layer(matrix, (fitting, testing), power, to, step, self._task.block_of(layer))
+        return fit_layer(matrix, (fitting, testing), power, to, step, to.block_for(layer.depth))
 
     def keep(self, layer: WeightedLayer, fit: Fit) -> None:
         node, name, edits = layer.node, layer.input.name, self.result.edits
@@ -184,7 +216,7 @@ class _Refiner:
         edits[edit(input=1, role="integers")] = layer.from_matrix(fit.levels.view(np.int8))
         blocks = fit.scales[0].T if layer.output_axis else fit.scales[0]
         edits[edit(input=1, role="scales")] = (
-            np.ascontiguousarray(blocks) if self._task.block_of(layer) else fit.scales.ravel()
+            np.ascontiguousarray(blocks) if self._task.format.blocks else fit.scales.ravel()
         )
         if fit.drift is not None and (place := self._bias_of(layer)):
             bias = self._constant(*place) if place[0].operand(place[1]) is not None else np.float32(0)

@@ -57,12 +57,7 @@ class Blueprint:
 
     def edits(self, role: str) -> dict[Place, np.ndarray]:
         """Those that are in force."""
-        plan = self.plan
-        return {
-            (edit.node, edit.input): values
-            for edit, values in zip(plan.edits, plan.edit_values, strict=True)
-            if edit.role == role and (role == "values" or plan.nodes[edit.layer or edit.node].type == edit.type)
-        }
+        return {(edit.node, edit.input): values for edit, values in self.plan.edits_in_force() if edit.role == role}
 
     def edited(self, constants: Mapping[Place, np.ndarray]) -> Model:
         model = self.model.copy()
@@ -84,7 +79,7 @@ class Blueprint:
             planned = next(each for each in decision.quantizers if each.input == slot)
             scale = np.asarray(scales.get((name, slot), planned.scale))
             constants[name, slot] = numerics.dequantize(
-                integers.view(QUANTIZED[decision.type].dtype),
+                integers.view(QUANTIZED[decision.format_at(slot)].dtype),
                 numerics.along(scale, planned.axis, integers.ndim, planned.block),
             )
         model = self.edited(constants)

@@ -8,7 +8,7 @@ from typing import Any
 
 from trtamp.errors import InputError, listed, require_choice, suggestion
 from trtamp.graph.op_table import OPERATORS
-from trtamp.numerics import PRECISIONS, Precision
+from trtamp.numerics import FORMATS, PRECISIONS, Precision
 from trtamp.planning.qdq.sites import PLACEMENTS
 from trtamp.qat.observers import RECORDERS
 
@@ -73,8 +73,10 @@ class Config:
             raise InputError("TensorRT takes no zero points. Leave zero_point off.")
         if not 0 < self.learning_rate_scale < float("inf"):
             raise InputError(f"learning_rate_scale is {self.learning_rate_scale}. Give a number above zero.")
-        if self.dtype == "int4" and not self.post_training:
-            raise InputError("INT4's blocks have no recorder. Use Config.from_post_training(dtype='int4').")
+        if FORMATS[self.dtype].blocks and not self.post_training:
+            raise InputError(
+                f"{self.dtype.upper()}'s blocks have no recorder. Use Config.from_post_training(dtype={self.dtype!r})."
+            )
 
     @classmethod
     def tensorrt(cls, **changes: Any) -> Config:

@@ -13,8 +13,8 @@ from torch import Tensor
 class Grid(NamedTuple):
     """The levels of a quantized type, and how a value finds its own."""
 
-    least: int
-    limit: int
+    least: float
+    limit: float
     floating: bool = False
     half_away: bool = False
 

@@ -8,9 +8,9 @@ from typing import Any
 import onnx_graphsurgeon as gs
 
 from trtamp import conversions
-from trtamp.artifacts.plan import Plan
-from trtamp.compiler.driver import compile
-from trtamp.conversions.driver import convert
+from trtamp.artifacts.plan import Cause, Plan
+from trtamp.compiler.driver import compile_model
+from trtamp.conversions.driver import convert_model
 from trtamp.errors import InputError
 from trtamp.files import Scratch
 from trtamp.graph.edit import is_left_in_training, is_training
@@ -18,7 +18,11 @@ from trtamp.graph.load import ModelSource, load_model
 from trtamp.graph.model import Model, Node, producer
 from trtamp.graph.subgraph import cut_at
 from trtamp.graph.weighted_layer import as_layer
+from trtamp.numerics import CALIBRATED
+from trtamp.options import CompileOptions, ConvertOptions
+from trtamp.passes.context import Context
 from trtamp.passes.standard import prepare_graph
+from trtamp.progress import Progress
 from trtamp.qat.blueprint import Blueprint, Place, require_trainable
 from trtamp.qat.config import Config
 from trtamp.qat.network import Network
@@ -39,7 +43,7 @@ def prepare(model: ModelSource, config: Config | None = None, **options: Any) ->
     passes += [conversions.channels_last()] * config.channel_last
     if passes:
         scratch = Scratch()
-        model = convert(model, passes=passes).save(scratch.path / "model.onnx")
+        model = convert_model(model, passes, ConvertOptions(), Progress()).save(scratch.path / "model.onnx")
         source = load_model(model)
     if not config.bn_folding and any(
         node.kind == "BatchNormalization" and not is_training(node) for node in source.nodes()
@@ -52,9 +56,10 @@ def prepare(model: ModelSource, config: Config | None = None, **options: Any) ->
     check_source(source, options.get("outputs", ()))
     settings: dict[str, Any] = {"tolerance": "none", "engine": False, "placement": config.placement}
     settings |= {"precision": config.dtype, "granularity": "channel" if config.channel_wise else "tensor"}
-    if not config.post_training and config.dtype in ("int8", "fp8"):
+    if not config.post_training and config.dtype in CALIBRATED:
         settings["calibrator"] = "max"  # the recorders choose the scales, so refining them would be wasted
-    start = compile(model, **settings | options)
+    progress = Progress.of(options.pop("progress", False))
+    start = compile_model(model, CompileOptions.of(settings | options), progress).unless_failed()
     assert start.plan is not None
     graph = planned_model(source, start.plan)
     plan = _chosen(start.plan, graph, config)
@@ -65,13 +70,12 @@ def check_source(source: Model, outputs: Collection[str]) -> None:
     """Cuts it at `outputs`, and names what cannot be trained before any data is read."""
     if outputs:
         cut_at(source, [outputs] if isinstance(outputs, str) else list(outputs))
-    require_trainable(prepare_graph(source, ())[0] if not _surely_trainable(source) else source)
+    require_trainable(prepare_graph(source, Context(["fp32"]))[0] if not _surely_trainable(source) else source)
 
 
 def planned_model(source: Model, plan: Plan) -> Model:
     """The graph that a replay of the plan starts from."""
-    types = {plan.precision, *(each.type for each in plan.nodes.values())}
-    model = prepare_graph(source, types, plan.nodes, plan.opset, plan.plugins)[0]
+    model = prepare_graph(source, Context(plan.types, plan.nodes, plan.opset, plan.plugins))[0]
     require_trainable(model)
     for node in model.graph.nodes:
         decision = plan.nodes.get(node.name)
@@ -124,7 +128,7 @@ def _chosen(plan: Plan, model: Model, config: Config) -> Plan:
             decisions[node.name] = decision.replace(quantizers=kept)
         elif decision.is_quantized:
             decisions[node.name] = decision.replace(
-                type=decision.float_type, reason="left float by the training config"
+                type=decision.float_type, cause=Cause.TRAINING, reason="left float by the training config"
             )
     return plan.replace(nodes=decisions)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from trtamp import numerics
+from trtamp.artifacts.plan import Cause
 from trtamp.errors import InputError, MachineError, listed, one_line
 from trtamp.graph.model import Node
 from trtamp.graph.sparsity import gains_from_sparsity, strongest_pairs, summed_axis
@@ -78,7 +79,7 @@ class Network(torch.nn.Module):
         plan, count = self.blueprint.plan, 0
         for node, layer in weighted_layers(self.blueprint.student).items():
             decision = plan.nodes[node.name]
-            if gains_from_sparsity(layer) and (decision.is_quantized or not decision.reason.startswith("pinned")):
+            if gains_from_sparsity(layer) and (decision.is_quantized or decision.cause is not Cause.PIN):
                 weight = self.weight_at[node.name, layer.weight_slot]
                 kept = strongest_pairs(weight().numpy(force=True), summed_axis(node, layer.weight_slot))
                 weight.mask = as_tensor(kept).to(weight.values.device)
@@ -229,9 +230,13 @@ class Network(torch.nn.Module):
             decision, keys = blueprint.decision(node.name), []
             for planned in decision.quantizers if decision else ():
                 assert decision is not None
-                place, to, weight = (node.name, planned.input), QUANTIZED[decision.type], node.constant(planned.input)
+                place, to, weight = (
+                    (node.name, planned.input),
+                    QUANTIZED[decision.format_at(planned.input)],
+                    node.constant(planned.input),
+                )
                 if weight is None:
-                    keys.append((node.inputs[planned.input].name, self.factors_at.get(place), decision.type))
+                    keys.append((node.inputs[planned.input].name, self.factors_at.get(place), to))
                     groups.setdefault(keys[-1], []).append((place, float(np.asarray(planned.scale))))
                     continue
                 scale = stored.get(place, planned.scale)
@@ -245,7 +250,7 @@ class Network(torch.nn.Module):
                 groups |= {key: joined for key, members in groups.items() if members[0] in joined}
         for members in {id(each): each for each in groups.values()}.values():
             places, scales = zip(*members, strict=True)
-            to = QUANTIZED[blueprint.plan.nodes[places[0][0]].type]
+            to = QUANTIZED[blueprint.plan.nodes[places[0][0]].format_at(places[0][1])]
             quantizer = Quantizer(np.asarray(max(scales)), to, self._holder(places), config.recorder_activation, config)
             self.quantizer_at |= dict.fromkeys(places, quantizer)
 

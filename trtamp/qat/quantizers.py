@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trtamp import numerics
-from trtamp.numerics import FP8, Format
+from trtamp.numerics import Format
 from trtamp.qat.config import Config
 from trtamp.qat.fake_quant import Grid
 from trtamp.qat.observers import Recorder
@@ -22,7 +22,7 @@ class Quantizer(torch.nn.Module):
         super().__init__()
         self.holder, self.pow2 = holder, config.pow2
         least = -to.limit if config.narrow_range else to.least
-        self.grid = Grid(least, to.limit, to is FP8, config.round_mode == "HALF_AWAY_FROM_ZERO")
+        self.grid = Grid(least, to.limit, to.is_floating, config.round_mode == "HALF_AWAY_FROM_ZERO")
         self.recorder = Recorder(recorder, scale.shape)
         self.register_buffer("base", as_tensor(scale))
         self.register_buffer("is_set", torch.tensor(config.post_training))

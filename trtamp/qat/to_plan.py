@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from trtamp.artifacts.manifest import Manifest
-from trtamp.artifacts.plan import Plan, Quantizer, WeightEdit
-from trtamp.compiler.amending import amended
-from trtamp.compiler.build import deliver
-from trtamp.compiler.driver import compile
-from trtamp.files import PathLike, input_files
+from trtamp.artifacts.plan import Cause, Plan, Quantizer, WeightEdit
+from trtamp.compiler.driver import compile_model
+from trtamp.files import PathLike, files_read
 from trtamp.graph.model import Node
 from trtamp.graph.weighted_layer import WeightedLayer
 from trtamp.numerics import QUANTIZED
+from trtamp.options import CompileOptions
+from trtamp.progress import Progress
 from trtamp.qat.config import Config
 from trtamp.qat.network import Network
-from trtamp.reporting.result import Result, check_destination
+from trtamp.reporting.result import Draft, Result, deliver
 
 Edits = dict[WeightEdit, np.ndarray]
 
@@ -29,17 +29,15 @@ def export(network: Network, output: PathLike | None = None, **options: Any) -> 
 
     With `data` the result is measured against the untrained source, and is held to that only if `tolerance` is given.
     """
-    blueprint = network.blueprint
-    files = input_files(blueprint.source, *(options.get(name) for name in ("data", "eval_data", "labels")))
-    if output is not None:
-        check_destination(output, files)
-    replay = partial(compile, blueprint.source, plan=trained_plan(network), **{"tolerance": "none", **options})
+    blueprint, progress = network.blueprint, Progress.of(options.pop("progress", False))
+    chosen = CompileOptions.of({"tolerance": "none", **options, "plan": trained_plan(network)})
     notes = _caveats(blueprint.config) if network.quantized_nodes() else []
 
-    def amend(manifest: Manifest) -> Manifest:
-        return manifest.replace(notes=(*notes, *manifest.notes))
+    def replayed() -> Draft:
+        draft = compile_model(blueprint.source, chosen, progress)
+        return replace(draft, calibration=blueprint.calibration).described(notes=(*notes, *draft.manifest.notes))
 
-    return deliver(lambda: amended(replay, amend, blueprint.calibration), output)
+    return deliver(replayed, output, files_read(blueprint.source, chosen))
 
 
 @torch.no_grad()
@@ -63,13 +61,15 @@ def trained_plan(network: Network) -> Plan:
             quantizers = tuple(_learned(network, name, each, edits) for each in decision.quantizers)
             decisions[name] = decision.replace(quantizers=quantizers)
         elif decision.is_quantized:
-            decisions[name] = decision.replace(type=decision.float_type, reason="training made no record of its inputs")
+            decisions[name] = decision.replace(
+                type=decision.float_type, cause=Cause.TRAINING, reason="training made no record of its inputs"
+            )
     return blueprint.plan.replace(nodes=decisions).with_edits(edits)
 
 
 def _learned(network: Network, name: str, planned: Quantizer, edits: Edits) -> Quantizer:
     """Adds the arrays of one quantized input to `edits`."""
-    place, kind = (name, planned.input), network.blueprint.plan.nodes[name].type
+    place, kind = (name, planned.input), network.blueprint.plan.nodes[name].format_at(planned.input)
     edit, quantizer = partial(WeightEdit, node=name, input=planned.input, type=kind), network.quantizer_at[place]
     scale = quantizer.scale()
     if place in network.weight_at:

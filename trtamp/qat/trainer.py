@@ -21,6 +21,7 @@ from torch import Tensor
 from trtamp.data.samples import Samples
 from trtamp.errors import InputError, MachineError, one_line
 from trtamp.files import PathLike
+from trtamp.options import TrainOptions
 from trtamp.parallel import core_count
 from trtamp.progress import Progress
 from trtamp.qat.augment import augmented, channel_axis
@@ -30,7 +31,6 @@ from trtamp.qat.learning_rates import parameter_groups
 from trtamp.qat.loss import Objective, Teacher, float_network
 from trtamp.qat.network import Network, Operands, is_out_of_memory
 from trtamp.qat.sparse_refit import refit
-from trtamp.train_options import TrainOptions
 
 _SMALLEST_PIECE, _MOST_PIECES = 4, 4
 _TYPICAL_PIECES = 4
@@ -65,25 +65,25 @@ def choose_device(name: str | None) -> torch.device:
 def train(
     network: Network,
     learning: Labelled,
-    held_out: Labelled,
-    schedule: TrainOptions,
+    validation: Labelled,
+    options: TrainOptions,
     checkpoint: PathLike | None,
     progress: Progress,
 ) -> Standing:
-    """Leaves the network in the state that was best on `held_out`, which may be the one that it came in."""
-    device = choose_device(schedule.device)
+    """Leaves the network in the state that was best on `validation`, which may be the one that it came in."""
+    device = choose_device(options.device)
     on_cpu = device.type == "cpu"
-    size = max(_SMALLEST_PIECE, -(-schedule.batch_size // _MOST_PIECES)) if on_cpu else schedule.batch_size
-    size = min(size, schedule.batch_size)
-    workers = min(core_count(), -(-schedule.batch_size // size))
+    size = max(_SMALLEST_PIECE, -(-options.batch_size // _MOST_PIECES)) if on_cpu else options.batch_size
+    size = min(size, options.batch_size)
+    workers = min(core_count(), -(-options.batch_size // size))
     try:
         network.to(device).eval()
-        if schedule.sparsity:
+        if options.sparsity:
             with progress.stage("prune"):
                 refit(network, learning.samples)
         with _workers(workers) as spread:
             with progress.stage("set up training"):
-                run = _Run(network, learning, held_out, schedule, size, spread, workers)
+                run = _Run(network, learning, validation, options, size, spread, workers)
                 run.start(checkpoint)
             run.finish(checkpoint, progress)
     except RuntimeError as error:
@@ -111,25 +111,25 @@ def _workers(count: int) -> Iterator[Callable[..., Iterator[Any]]]:
 class _Run:
     network: Network
     learning: Labelled
-    held_out: Labelled
-    schedule: TrainOptions
+    validation: Labelled
+    options: TrainOptions
     piece_size: int
     spread: Callable[..., Iterator[Any]]
     workers: int
 
     def __post_init__(self) -> None:
-        network, blueprint, schedule = self.network, self.network.blueprint, self.schedule
+        network, blueprint, options = self.network, self.network.blueprint, self.options
         self.pieces, self.held_pieces = (
-            cut_into_pieces(each.samples, self.piece_size, schedule.seed) for each in (self.learning, self.held_out)
+            cut_into_pieces(each.samples, self.piece_size, options.seed) for each in (self.learning, self.validation)
         )
         typical = self.pieces[:: -(-len(self.pieces) // _TYPICAL_PIECES)]
         # Pruned layers are too far off for the outputs alone to steer them.
-        pruned = {name for (name, _), each in network.weight_at.items() if schedule.sparsity and each.mask is not None}
+        pruned = {name for (name, _), each in network.weight_at.items() if options.sparsity and each.mask is not None}
         self.teacher = Teacher(blueprint, network.phase.device, self.workers, pruned)
         self.objective = Objective(blueprint.student, self.teacher, typical, self.learning.labels is not None)
         self._rehearse(float_network(blueprint), typical[0])
-        self.image_axis = channel_axis(blueprint.student) if schedule.augment and self.learning.labels is None else None
-        groups = parameter_groups(network, (each.feed() for each in typical), schedule.rate)
+        self.image_axis = channel_axis(blueprint.student) if options.augment and self.learning.labels is None else None
+        groups = parameter_groups(network, (each.feed() for each in typical), options.rate)
         if not groups:
             raise InputError("The model has no weights to train. Use compile.")
         self.is_heavy = np.mean([each.values.numel() for each in network.weights]) >= _WORTH_A_THREAD
@@ -147,7 +147,7 @@ class _Run:
                 "cannot be trained. Cut the graph with --outputs before any node that is unstable, or use compile."
             )
         scores, count = found[-1], len(piece.positions)
-        for labels in (each.labels for each in (self.learning, self.held_out) if each.labels is not None):
+        for labels in (each.labels for each in (self.learning, self.validation) if each.labels is not None):
             classes = scores.numel() // count
             if not scores.is_floating_point() or classes < 2 or classes not in scores.shape:
                 raise InputError(
@@ -174,14 +174,14 @@ class _Run:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
     def finish(self, checkpoint: PathLike | None, progress: Progress) -> None:
-        schedule, count = self.schedule, self.learning.samples.count
-        stream = itertools.islice(batches(self.pieces, schedule.batch_size, schedule.seed), self.standing.step, None)
+        options, count = self.options, self.learning.samples.count
+        stream = itertools.islice(batches(self.pieces, options.batch_size, options.seed), self.standing.step, None)
         saved = time.monotonic()
         began, saved_step, shown = saved - self.standing.seconds, self.standing.step, 0
-        rest = _SAMPLES_BETWEEN_EVALUATIONS * self.held_out.samples.count
+        rest = _SAMPLES_BETWEEN_EVALUATIONS * self.validation.samples.count
 
         def share_done() -> float:
-            return schedule.share_done(self.standing.step, self.standing.samples / count, self.standing.seconds)
+            return options.share_done(self.standing.step, self.standing.samples / count, self.standing.seconds)
 
         try:
             with progress.stage("train", 100, "%") as advance:
@@ -213,7 +213,7 @@ class _Run:
             piece = batch[index]
             feed = piece.feed()
             if self.image_axis:
-                feed = augmented(feed, self.image_axis, np.random.default_rng([self.schedule.seed, step, index]))
+                feed = augmented(feed, self.image_axis, np.random.default_rng([self.options.seed, step, index]))
             expected = self.teacher.answer(feed, None if self.image_axis else piece)
             found = self.network.run(feed, cut, self.objective.names)
             loss = self.objective.loss(found, expected, _labels(self.learning, piece)) * (len(piece.positions) / total)
@@ -249,7 +249,7 @@ class _Run:
         def total(piece: Piece) -> float:
             found = self.network.run(feed := piece.feed(), operands, self.objective.names)
             expected = self.teacher.answer(feed, piece)
-            return self.objective.score(found, expected, _labels(self.held_out, piece)) * len(piece.positions)
+            return self.objective.score(found, expected, _labels(self.validation, piece)) * len(piece.positions)
 
         return sum(self.spread(total, self.held_pieces)) / sum(len(each.positions) for each in self.held_pieces)
 
@@ -265,15 +265,15 @@ class _Run:
 
     def _identity(self) -> str:
         """A run may go on for longer, or on another device, and still be the same run."""
-        plan, schedule = self.network.blueprint.plan, self.schedule
+        plan, options = self.network.blueprint.plan, self.options
         facts = [
             (plan.model, plan.outputs, plan.edits, [(name, each.type) for name, each in plan.nodes.items()]),
             [(name, tuple(each.shape)) for name, each in self.network.state_dict().items()],
             [
                 (each.samples.digest, None if each.labels is None else each.labels.tolist())
-                for each in (self.learning, self.held_out)
+                for each in (self.learning, self.validation)
             ],
-            (schedule.batch_size, float(schedule.rate), schedule.seed, schedule.augment),
+            (options.batch_size, float(options.rate), options.seed, options.augment),
         ]
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 

@@ -42,7 +42,7 @@ class QuantizedTensor:
 @dataclass(frozen=True)
 class Figures:
     macs: Mapping[str, float] = field(default_factory=dict)
-    """Multiply-adds by node."""
+    """MACs by node."""
     errors: Mapping[str, float] = field(default_factory=dict)
     """The SQNR of some nodes' outputs."""
     tensors: Sequence[QuantizedTensor] = ()

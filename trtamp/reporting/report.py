@@ -10,7 +10,7 @@ import jinja2
 
 from trtamp.artifacts.manifest import Manifest
 from trtamp.artifacts.plan import Plan
-from trtamp.numerics import EIGHT_BIT, PRECISIONS
+from trtamp.numerics import PRECISIONS, QUANTIZED
 from trtamp.reporting import figures as drawing
 from trtamp.reporting.figures import Figures
 from trtamp.reporting.summary import error_text, summary_rows, verdict
@@ -36,7 +36,7 @@ def render_report(manifest: Manifest, plan: Plan | None, figures: Figures) -> st
     )
     nodes = _node_rows(manifest, plan, figures) if plan else []
     points, grid = drawing.curve(plan, figures.errors) if plan else ([], [])
-    strips = {"Nodes": dict.fromkeys(plan.nodes, 1.0), "Work": figures.macs} if plan else {}
+    strips = {"Nodes": dict.fromkeys(plan.nodes, 1.0), "MACs": figures.macs} if plan else {}
     return pages.get_template("report.html.jinja").render(
         manifest=manifest,
         verdict=verdict(manifest),
@@ -83,8 +83,8 @@ def _node_rows(manifest: Manifest, plan: Plan, figures: Figures) -> list[NodeRow
 
 
 def _wide_reasons(nodes: list[NodeRow], precision: str) -> list[tuple[str, str, int, float]]:
-    """Each reason with its type, its nodes and their share of the work. In 8 bits, only layers count as wide."""
-    quantized = precision in (*EIGHT_BIT, "int4")
+    """Each reason with its type, its nodes and their share of the MACs. In 8 bits, only layers count as wide."""
+    quantized = precision in QUANTIZED
     counts: Counter[tuple[str, str]] = Counter()
     shares: dict[tuple[str, str], float] = {}
     for row in nodes:

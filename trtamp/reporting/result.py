@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 from trtamp.artifacts.calibration import Calibration
-from trtamp.artifacts.manifest import CALIBRATION, ENGINE, MANIFEST, MODEL, PLAN, REPORT, Manifest, StoredFile
+from trtamp.artifacts.manifest import (
+    CALIBRATION,
+    ENGINE,
+    MANIFEST,
+    MODEL,
+    PLAN,
+    REFINEMENT,
+    REPORT,
+    Manifest,
+    StoredFile,
+)
 from trtamp.artifacts.plan import Plan
+from trtamp.artifacts.refinement import RefinementFindings
 from trtamp.artifacts.verification import Verification
-from trtamp.errors import InputError, listed
+from trtamp.errors import InputError, TrtampError, listed
 from trtamp.files import PathLike, Scratch, digest_of, replacing, writing
 from trtamp.parallel import in_parallel
 from trtamp.reporting.figures import Figures
@@ -31,7 +44,6 @@ class Result:
     calibration: Calibration | None
     _scratch: Scratch
     _inputs: tuple[Path, ...]
-    _figures: Figures
 
     @property
     def folder(self) -> Path:
@@ -57,12 +69,6 @@ class Result:
     def __repr__(self) -> str:
         return self.summary()
 
-    def amended(self, manifest: Manifest, calibration: Calibration | None) -> Result:
-        """The same model and engine, described anew. This result gives way to the new one, which has its files."""
-        for name in (MANIFEST, REPORT):
-            (self.folder / name).unlink()
-        return seal(self._scratch, manifest, self.plan, calibration, self._inputs, self._figures)
-
     def save(self, folder: PathLike) -> Path:
         """Write the output folder. It replaces only a folder that trtamp wrote."""
         check_destination(folder, self._inputs)
@@ -73,38 +79,68 @@ class Result:
         return Path(folder)
 
 
-def seal(
-    scratch: Scratch,
-    manifest: Manifest,
-    plan: Plan | None,
-    calibration: Calibration | None,
-    inputs: tuple[Path, ...],
-    figures: Figures | None = None,
-) -> Result:
-    """Add the documents to the model and engine in `scratch`. `inputs` are files that saving must not replace."""
-    folder = scratch.path
-    with writing(folder):
-        if plan:
-            plan.save(folder / PLAN)
-        if calibration:
-            calibration.save(folder / CALIBRATION)
-        paths = sorted(folder.iterdir())
-        digests = in_parallel(digest_of, paths)
-        files = {
-            path.name: StoredFile(bytes=path.stat().st_size, sha256=each)
-            for path, each in zip(paths, digests, strict=True)
-        }
-        manifest = manifest.replace(files=files)
-        figures = figures or Figures()
-        (folder / REPORT).write_text(
-            render_report(manifest, plan, figures), encoding="utf-8", errors="backslashreplace"
-        )
-        (folder / MANIFEST).write_text(manifest.dumps(), encoding="utf-8")
-    return Result(manifest, plan, calibration, scratch, inputs, figures)
+@dataclass(frozen=True)
+class Draft:
+    """A model and its engine in a temporary folder, and all that is still to be written beside them."""
+
+    scratch: Scratch
+    manifest: Manifest
+    failure: TrtampError | None = None
+    plan: Plan | None = None
+    calibration: Calibration | None = None
+    refinement: RefinementFindings | None = None
+    figures: Figures = field(default_factory=Figures)
+
+    def described(self, **changes: Any) -> Draft:
+        return replace(self, manifest=self.manifest.replace(**changes))
+
+    def unless_failed(self) -> Draft:
+        """For a draft that is only a step on the way. Its failure is raised as a result's would be."""
+        if self.failure:
+            self.seal()
+        return self
+
+    def seal(self, inputs: tuple[Path, ...] = ()) -> Result:
+        """Write the documents. `inputs` are files that saving must not replace. A failure is raised with the result."""
+        folder = self.scratch.path
+        with writing(folder):
+            if self.plan:
+                self.plan.save(folder / PLAN)
+            if self.calibration:
+                self.calibration.save(folder / CALIBRATION)
+            if self.refinement:
+                (folder / REFINEMENT).write_text(self.refinement.dumps(), encoding="utf-8")
+            paths = sorted(folder.iterdir())
+            files = {
+                path.name: StoredFile(bytes=path.stat().st_size, sha256=digest)
+                for path, digest in zip(paths, in_parallel(digest_of, paths), strict=True)
+            }
+            manifest = self.manifest.replace(files=files, failure=self.failure and str(self.failure))
+            report = render_report(manifest, self.plan, self.figures)
+            (folder / REPORT).write_text(report, encoding="utf-8", errors="backslashreplace")
+            (folder / MANIFEST).write_text(manifest.dumps(), encoding="utf-8")
+        result = Result(manifest, self.plan, self.calibration, self.scratch, inputs)
+        if self.failure:
+            self.failure.result = result
+            raise self.failure
+        return result
 
 
-def failed_folder(folder: PathLike) -> Path:
-    return Path(f"{os.path.abspath(folder)}.failed")
+def deliver(make: Callable[[], Draft], output: PathLike | None, inputs: tuple[Path, ...]) -> Result:
+    """Make a result and save it to `output`. A failed one goes beside that, and leaves it untouched."""
+    if output is None:
+        return make().seal(inputs)
+    check_destination(output, inputs)
+    try:
+        result = make().seal(inputs)
+    except TrtampError as error:
+        if error.result is not None:
+            with contextlib.suppress(TrtampError):  # the first error is the one to report
+                failed = error.result.save(f"{os.path.abspath(output)}.failed")
+                error.add_note(f"The report and the ONNX file are in '{failed}'.")
+        raise
+    result.save(output)
+    return result
 
 
 def check_destination(folder: PathLike, inputs: Iterable[Path]) -> None:

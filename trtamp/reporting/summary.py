@@ -28,11 +28,9 @@ def summary_rows(manifest: Manifest) -> list[Row]:
         ("Nodes", ", ".join(f"{n} {kind}" for kind, n in manifest.node_types.items())),
     ]
     if manifest.multiply_adds:
-        rows.append(
-            ("Multiply-adds", ", ".join(f"{share:.1%} {kind}" for kind, share in manifest.multiply_adds.items()))
-        )
+        rows.append(("MACs", ", ".join(f"{share:.1%} {kind}" for kind, share in manifest.multiply_adds.items())))
     if manifest.widened:
-        rows.append(("Widened", f"{counted(len(manifest.widened), 'node')}; plan.json has the reasons"))
+        rows.append(("Fallbacks", f"{counted(len(manifest.widened), 'node')}; plan.json has the reasons"))
     if manifest.verification:
         rows += [("Error", line) for line in output_rows(manifest.verification)]
     for profile in manifest.profiles:
@@ -146,7 +144,7 @@ def _simulated(verification: Verification | None) -> str:
 def _on_gpu(check: GpuCheck | None) -> list[str]:
     if check is None:
         return ["no"]
-    lines = [f"{check.device}: {check.latency_ms:.3g} ms at the usual shapes"]
+    lines = [f"{check.device}: {check.latency_ms:.3g} ms at the opt shapes"]
     lines += output_rows(check.verification) if check.verification else []
     lines += [f"{each.shapes}: {each.engine_db:.1f} dB; simulated, {each.simulated_db:.1f}" for each in check.shapes]
     return lines if lines[1:] else [*lines, "its outputs were not checked"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from trtamp.errors import InputError
-from trtamp.files import PathLike
+from trtamp.options import BuildOptions
 
 _WORKSPACES = range(2**20, 2**48)
 
@@ -22,10 +22,9 @@ class BuildSettings:
     hardware_compatible: bool = False
 
     @classmethod
-    def of(
-        cls, workspace: int | str | None, timing_cache: PathLike | None, version: bool, hardware: bool
-    ) -> BuildSettings:
-        return cls(_bytes(workspace), None if timing_cache is None else Path(timing_cache), version, hardware)
+    def of(cls, options: BuildOptions) -> BuildSettings:
+        cache = None if options.timing_cache is None else Path(options.timing_cache)
+        return cls(_bytes(options.workspace), cache, options.version_compatible, options.hardware_compatible)
 
 
 def _bytes(size: int | str | None) -> int | None:

@@ -19,8 +19,7 @@ from trtamp.graph.exporter import save_model
 from trtamp.graph.model import Model, Node
 from trtamp.graph.sparsity import has_sparse_layers
 from trtamp.graph.subgraph import prefix, prefix_ends
-from trtamp.graph.type_counts import quantized_type
-from trtamp.numerics import FLOAT_NAMES, QUANTIZED_NAMES
+from trtamp.graph.type_counts import quantized_type, types_in
 from trtamp.progress import Advance
 from trtamp.runtime.builder_client import Transcript, run_child
 from trtamp.runtime.engine_layers import parse_layers
@@ -45,8 +44,7 @@ class BuildJob:
 
 def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance) -> EngineInfo:
     """`onnx_path` holds `model`."""
-    names = {**FLOAT_NAMES, **QUANTIZED_NAMES}
-    types = {names.get(each.dtype, "") for each in model.tensors().values()}
+    types = types_in(model)
     convolves = any(node.op == "Conv" and quantized_type(node) == "int8" for node in model.nodes())
     target = replace(job.target, capabilities=job.target.for_types(types, convolves))
     job = replace(job, target=target, sparse=has_sparse_layers(model))

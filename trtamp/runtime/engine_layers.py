@@ -6,6 +6,7 @@ import re
 
 from trtamp.artifacts.manifest import EngineInfo, EngineLayer
 from trtamp.artifacts.plan import Plan
+from trtamp.numerics import EIGHT_BIT
 
 _ROW = re.compile(r"Name: (?>(?P<name>.*?), LayerType: )(?P<kind>[^,]*),(?P<operands>.*?)Outputs:(?P<rest>.*)")
 _MULTIPLYING = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -37,5 +38,5 @@ def run_in_float(plan: Plan, engine: EngineInfo | None) -> list[str]:
     if engine is None or not engine.layers:
         return []
     eight_bit = {name for layer in engine.layers if layer.eight_bit for name in layer.nodes}
-    planned = [name for name, each in plan.nodes.items() if each.type in ("int8", "fp8") and each.op in _MULTIPLYING]
+    planned = [name for name, each in plan.nodes.items() if each.type in EIGHT_BIT and each.op in _MULTIPLYING]
     return [name for name in planned if name not in eight_bit]

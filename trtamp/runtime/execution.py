@@ -53,7 +53,7 @@ class LoadedEngine:
         """-1 is a dynamic size."""
 
     def shape_ranges(self) -> list[dict[str, list[Shape]]]:
-        """For each profile and dynamic input: the least, usual and greatest shape."""
+        """For each profile and dynamic input: the min, opt and max shape."""
         dynamic = [port.name for port in self.inputs if -1 in self.shapes[port.name]]
         return [
             {name: list(map(tuple, self.engine.get_tensor_profile_shape(name, index))) for name in dynamic}

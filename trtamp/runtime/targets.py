@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from trtamp.errors import InputError, MachineError, one_line, require_choice
+from trtamp.numerics import FORMATS, Precision
 from trtamp.runtime.build_settings import BuildSettings
 from trtamp.runtime.builder_client import run_child
 from trtamp.runtime.builder_process import find_gpu
@@ -16,7 +17,6 @@ MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
 OLDEST_TENSORRT = (10, 3)
 
-LEAST_CAPABILITY = {"fp16": 70, "bf16": 80, "int8": 70, "fp8": 89, "int4": 80}
 OLDEST_COMPATIBLE_GPU = 80
 _RTX_INT8_CONVOLUTIONS = 80  # on sm75 it runs them in float
 _JETSONS = {72, 87}
@@ -53,12 +53,12 @@ class Target:
         unused = self.backend == "rtx" and self.settings.timing_cache is not None
         return ["TensorRT-RTX times no kernels, so it has no use for --timing-cache."] * unused
 
-    def for_types(self, types: Iterable[str], int8_convolutions: bool) -> tuple[int, ...]:
+    def for_types(self, types: Iterable[Precision], int8_convolutions: bool) -> tuple[int, ...]:
         types = list(types)
         if self.chosen:
             require_types(self.capabilities, types)
             return self.capabilities
-        least = max([_RTX_INT8_CONVOLUTIONS * int8_convolutions, *(LEAST_CAPABILITY.get(kind, 0) for kind in types)])
+        least = max([_RTX_INT8_CONVOLUTIONS * int8_convolutions, *(FORMATS[kind].capability for kind in types)])
         return tuple(each for each in self.capabilities if each >= least)
 
 
@@ -81,13 +81,12 @@ def is_jetson(capabilities: Iterable[int]) -> bool:
     return not _JETSONS.isdisjoint(capabilities)
 
 
-def require_types(capabilities: Iterable[int], types: Iterable[str]) -> None:
+def require_types(capabilities: Iterable[int], types: Iterable[Precision]) -> None:
     oldest = min(capabilities, default=None)
     for kind in types:
-        if oldest is not None and oldest < LEAST_CAPABILITY.get(kind, 0):
+        if oldest is not None and oldest < (needed := FORMATS[kind].capability):
             raise InputError(
-                f"sm{oldest} has no {kind}, which needs sm{LEAST_CAPABILITY[kind]} or later. "
-                "Choose another --precision or --gpu."
+                f"sm{oldest} has no {kind}, which needs sm{needed} or later. Choose another --precision or --gpu."
             )
 
 

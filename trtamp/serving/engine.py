@@ -110,7 +110,7 @@ class Engine:
         return await asyncio.wrap_future(started)
 
     def example(self, profile: int = 0, seed: int | None = None) -> dict[str, np.ndarray]:
-        """Made-up inputs of a profile's usual shapes: zeros, or with a seed, noise."""
+        """Made-up inputs of a profile's opt shapes: zeros, or with a seed, noise."""
         return self._io_spec.example(profile, seed)
 
     @contextmanager

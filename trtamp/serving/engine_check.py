@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,13 +26,6 @@ if TYPE_CHECKING:
 _OTHER_KERNELS = 4.0
 """Sound kernels round at other places than the simulator, and leave up to this many times its error."""
 _ANY_KERNELS = 1e-5
-
-
-def open_built(path: Path, plugins: Sequence[str]) -> Engine:
-    """An engine that this run has just built, so that code in it can be trusted."""
-    from trtamp.serving.engine import Engine
-
-    return Engine(path, contexts=1, plugin_libraries=plugins, warm_up=False, kernel_cache=False, allow_host_code=True)
 
 
 def engine_results(engine: Engine, samples: Samples) -> Iterator[tuple[Batch, Outputs]]:
@@ -70,7 +62,7 @@ def follows(engine: Verification, simulated: Verification) -> bool:
 def check_shapes(
     engine: Engine, source: Model, typed: Model, samples: Samples, profiles: Sequence[Profile], progress: Progress
 ) -> list[ShapeCheck]:
-    """At each profile's smallest, usual and largest shapes.
+    """At each profile's min, opt and max shapes.
 
     Samples that are cut or repeated to fit may be unlike any that were calibrated on, so the simulator sets the bar.
     """
@@ -86,8 +78,8 @@ def check_shapes(
             verifier = Verifier.measuring(source, whole, progress, "verify")
         except RunError:  # the model itself does not take these shapes together
             continue
-        actual = verifier.judge_outputs(((batch, _infer(engine, batch.feed)) for batch in whole), "engine")
-        simulated = verifier.judge(typed)
+        actual = verifier.verify_outputs(((batch, _infer(engine, batch.feed)) for batch in whole), "engine")
+        simulated = verifier.verify(typed)
         text = " ".join(f"{name}:{shape_text(shape)}" for name, shape in shapes.items())
         checks.append(
             ShapeCheck(shapes=text, engine_db=actual.db, simulated_db=simulated.db, passed=follows(actual, simulated))
@@ -105,7 +97,7 @@ def shaped_feed(samples: Samples, source: Model, shapes: Mapping[str, Sequence[i
 
 
 def latency_ms(engine: Engine, source: Model, samples: Samples | None) -> float:
-    """The median, at the first profile's usual shapes and without transfers."""
+    """The median, at the first profile's opt shapes and without transfers."""
     from trtamp.serving.timing import time_engine
 
     usual = {name: span.opt for profile in engine.profiles[:1] for name, span in profile.items()}

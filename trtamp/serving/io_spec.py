@@ -37,7 +37,7 @@ class IoSpec:
         profiles: Sequence[Profile],
         values: Sequence[Mapping[str, Sequence[Shape]]] = (),
     ) -> None:
-        """`values` has, for each profile, the least, usual and greatest values of the inputs that set a shape."""
+        """`values` has, for each profile, the min, opt and max values of the inputs that set a shape."""
         self.inputs, self.outputs, self.profiles = dict(inputs), dict(outputs), tuple(profiles)
         self._ranges = self.profiles or ({},) * max(1, len(values))
         self._values = values or [{}] * len(self._ranges)
@@ -77,7 +77,7 @@ class IoSpec:
         }
 
     def example(self, profile: int = 0, seed: int | None = None) -> dict[str, np.ndarray]:
-        """Inputs of the profile's usual shapes: zeros, or with a seed, noise. 0 and 1 serve as ids and masks alike."""
+        """Inputs of the profile's opt shapes: zeros, or with a seed, noise. 0 and 1 serve as ids and masks alike."""
         random, feed = None if seed is None else np.random.default_rng(seed), {}
         for name, shape in self.usual_shapes(profile).items():
             dtype = self.inputs[name].dtype
@@ -91,7 +91,7 @@ class IoSpec:
         return feed
 
     def _choose(self, key: tuple[Shape, ...]) -> int:
-        """Of the profiles that hold the inputs, the one whose usual shapes are nearest: it was tuned for those."""
+        """Of the profiles that hold the inputs, the one whose opt shapes are nearest: it was tuned for those."""
         shapes = dict(zip(self.inputs, key, strict=False))
         values = {name: each for (_, name), each in zip(self._valued, key[len(shapes) :], strict=True)}
         self._require_declared(shapes)

@@ -105,7 +105,7 @@ def _tensor(model: TritonModel, name: str, spec: TensorSpec) -> str:
 
 
 def _warm_ups(model: TritonModel) -> Iterator[str]:
-    """One request of zeros for each profile, in its usual shapes."""
+    """One request of zeros for each profile, in its opt shapes."""
     for index in range(max(1, len(model.io_spec.profiles))):
         shapes: Mapping[str, Sequence[int]] = model.io_spec.usual_shapes(index)
         batch = min(model.max_batch, *(shape[0] for shape in shapes.values())) if model.max_batch else 1

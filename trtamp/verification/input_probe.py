@@ -11,7 +11,6 @@ import numpy as np
 
 from trtamp.artifacts.shapes import Profile, SeenShapes, ShapeRange
 from trtamp.data.batch_layout import Feed, batched_inputs
-from trtamp.data.decoding import Decoding
 from trtamp.data.labels import read_labels
 from trtamp.data.profiles import DEFAULT_BATCHES, default_profile, is_dynamic, resized
 from trtamp.data.samples import Data, Samples, read_samples
@@ -20,13 +19,14 @@ from trtamp.errors import InputError
 from trtamp.graph.model import Model
 from trtamp.graph.ort_session import CustomOperatorError, RunError, Session
 from trtamp.numerics import FP32, amp_cast
+from trtamp.options import DataOptions
 from trtamp.verification.emulate import reference_model
 from trtamp.verification.tolerance import Tolerance
 
 
 class InputProbe:
-    def __init__(self, source: Model, decoding: Decoding | None = None) -> None:
-        self._source, self._decoding = source, decoding or Decoding()
+    def __init__(self, source: Model, options: DataOptions | None = None) -> None:
+        self._source, self._options = source, options
 
     @cached_property
     def _session(self) -> Session:
@@ -45,7 +45,7 @@ class InputProbe:
     def read(self, data: Data, limit: int | None = None, must_decode: bool = True) -> Samples:
         if isinstance(data, Samples):
             return data
-        return read_samples(data, self._source.inputs, limit, replace(self._decoding, must_apply=must_decode))
+        return self._tried(read_samples(data, self._source.inputs, limit, self._options, must_decode))
 
     def labels(self, given: Any, samples: Samples, drawn: bool, tolerance: Tolerance) -> np.ndarray | None:
         """The user's, or else the data's own. `drawn` says that `samples` are only a part of the data."""
@@ -57,7 +57,7 @@ class InputProbe:
             )
         return labels
 
-    def tried(self, samples: Samples) -> Samples:
+    def _tried(self, samples: Samples) -> Samples:
         """The same samples, one to a call if the model declares a free batch axis and fails on two."""
         feed = samples.one()
         batched = [name for name in batched_inputs(self._source.inputs) if feed[name].shape[:1] == (1,)]
@@ -71,7 +71,7 @@ class InputProbe:
             samples = generate_samples(self._source.inputs, profiles[0] if profiles else {}, self.accepts)
         except CustomOperatorError:
             return None
-        return samples and self.tried(samples)
+        return samples and self._tried(samples)
 
     def profiles(self, given: Sequence[Profile], seen: SeenShapes, samples: Samples | None) -> list[Profile]:
         """`given`, completed with the default shapes of the inputs that it leaves out."""

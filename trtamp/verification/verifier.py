@@ -73,7 +73,7 @@ class Verifier:
         return cls(source, samples, "generated", Tolerance("int8", enforced=False), None, progress or Progress(), stage)
 
     def on(self, samples: Samples, stage: str) -> Verifier:
-        """The same judge for other samples of the same data."""
+        """The same checks for other samples of the same data."""
         return Verifier(self._source, samples, self._origin, self.tolerance, self._labels, self._progress, stage)
 
     @property
@@ -83,10 +83,10 @@ class Verifier:
     def simulate(self, candidate: Model) -> Iterator[tuple[Batch, Outputs]]:
         return self._run(candidate, self._stage, rounding=True)
 
-    def judge(self, candidate: Model) -> Verification:
-        return self.judge_outputs(self.simulate(candidate), "simulated")
+    def verify(self, candidate: Model) -> Verification:
+        return self.verify_outputs(self.simulate(candidate), "simulated")
 
-    def judge_outputs(self, results: Iterable[tuple[Batch, Outputs]], method: Method) -> Verification:
+    def verify_outputs(self, results: Iterable[tuple[Batch, Outputs]], method: Method) -> Verification:
         """`results` has every batch of `samples`, in order."""
         tolerance = self.tolerance
         worst: list[tuple[float, int]] = []

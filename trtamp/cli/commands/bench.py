@@ -5,22 +5,23 @@ from __future__ import annotations
 from argparse import ArgumentParser, ArgumentTypeError
 
 import trtamp
-from trtamp.cli.arguments import data_options
+from trtamp.cli.arguments import add_flags
 from trtamp.cli.commands import Answer, Arguments, progress
 from trtamp.cli.engine_common import FOLDER, running_options
+from trtamp.options import DataOptions
 
 
 def add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", metavar="DIR", nargs="+", help=f"{FOLDER}; several are shown side by side")
     for flag, text in (
-        ("--batch", "batch sizes; default: the least, usual and greatest"),
+        ("--batch", "batch sizes; default: the min, opt and max"),
         ("--concurrency", "numbers of threads that call at once; default 1,2"),
     ):
         add(flag, metavar="N,N", action="extend", type=_numbers, help=text)
     add("--seconds", metavar="S", type=float, help="for each row; default 1")
     running_options(parser)
-    data_options(parser.add_argument_group("a real sample to time, in place of noise"))
+    add_flags(parser, DataOptions)
 
 
 def run(arguments: Arguments) -> Answer:

@@ -5,16 +5,15 @@ from __future__ import annotations
 from argparse import ArgumentParser
 
 import trtamp
-from trtamp.cli.arguments import MODEL, data_options, engine_options
+from trtamp.cli.arguments import add_flags
 from trtamp.cli.commands import Answer, Arguments
-from trtamp.cli.output_folder import make
+from trtamp.cli.output_folder import make, model_and_folder
+from trtamp.options import BuildOptions
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL)
-    parser.add_argument("-o", "--output", metavar="DIR", required=True, help="the output folder")
-    data_options(parser.add_argument_group("inputs whose shapes the engine must take"))
-    engine_options(parser)
+    model_and_folder(parser)
+    add_flags(parser, BuildOptions)
 
 
 def run(arguments: Arguments) -> Answer:

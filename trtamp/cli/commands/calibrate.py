@@ -5,16 +5,16 @@ from __future__ import annotations
 from argparse import ArgumentParser
 
 import trtamp
-from trtamp.cli.arguments import MODEL, calibration_options, data_options
+from trtamp.cli.arguments import MODEL, add_flags
 from trtamp.cli.commands import Answer, Arguments, progress
+from trtamp.options import CalibrateOptions
 
 
 def add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", nargs="?", help=f"{MODEL}; optional with --merge")
     add("-o", "--output", metavar="FILE", required=True, help="JSON, or TensorRT's cache if it ends in .cache")
-    data_options(parser)
-    calibration_options(parser)
+    add_flags(parser, CalibrateOptions)
     add(
         "--merge",
         "--calibration",

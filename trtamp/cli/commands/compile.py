@@ -5,13 +5,15 @@ from __future__ import annotations
 from argparse import ArgumentParser
 
 import trtamp
-from trtamp.cli.arguments import compile_options
+from trtamp.cli.arguments import add_flags
 from trtamp.cli.commands import Answer, Arguments
-from trtamp.cli.output_folder import make
+from trtamp.cli.output_folder import make, model_and_folder
+from trtamp.options import CompileOptions
 
 
 def add_options(parser: ArgumentParser) -> None:
-    compile_options(parser)
+    model_and_folder(parser)
+    add_flags(parser, CompileOptions)
 
 
 def run(arguments: Arguments) -> Answer:

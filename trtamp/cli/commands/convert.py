@@ -5,8 +5,9 @@ from __future__ import annotations
 from argparse import ArgumentParser
 
 import trtamp
-from trtamp.cli.arguments import MODEL, data_options
+from trtamp.cli.arguments import MODEL, add_flags
 from trtamp.cli.commands import Answer, Arguments, progress
+from trtamp.options import ConvertOptions
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -27,11 +28,7 @@ def add_options(parser: ArgumentParser) -> None:
     add("--batch", metavar="N", help="a new batch size, or 'dynamic'")
     add("--fuse-bn", action="store_true", help="make BatchNormalization, Add and Relu one function call")
 
-    group = parser.add_argument_group("checking; by default on generated inputs")
-    data_options(group)
-    group.add_argument(
-        "--ort-library", dest="ort_libraries", metavar="FILE", action="append", help="ONNX Runtime custom operators"
-    )
+    add_flags(parser, ConvertOptions)
 
 
 def run(arguments: Arguments) -> Answer:

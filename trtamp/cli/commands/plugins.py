@@ -5,14 +5,14 @@ from __future__ import annotations
 from argparse import ArgumentParser
 
 import trtamp
-from trtamp.cli.arguments import INCLUDE
+from trtamp.cli.arguments import add_flags
 from trtamp.cli.commands import Answer, Arguments, progress
+from trtamp.options import BuildOptions
 
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("action", choices=["build"])
-    parser.add_argument("--include", metavar="DIR", help=INCLUDE)
-    parser.add_argument("--gpu", metavar="SM", action="append", help="as in sm89; default: every major architecture")
+    add_flags(parser, BuildOptions, "include", "gpu")
 
 
 def run(arguments: Arguments) -> Answer:

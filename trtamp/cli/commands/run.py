@@ -5,16 +5,17 @@ from __future__ import annotations
 from argparse import ArgumentParser
 
 import trtamp
-from trtamp.cli.arguments import data_options
+from trtamp.cli.arguments import add_flags
 from trtamp.cli.commands import Answer, Arguments, progress
 from trtamp.cli.engine_common import FOLDER, running_options
 from trtamp.errors import printable
+from trtamp.options import DataOptions
 
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("path", metavar="DIR", help=FOLDER)
     parser.add_argument("-o", "--output", metavar="FILE.npz", required=True, help="each output, with a row per sample")
-    data_options(parser, required=True)
+    add_flags(parser, DataOptions, required="data")
     running_options(parser)
 
 

@@ -1,51 +1,56 @@
-"""What to widen when TensorRT refuses a node in a narrow type, or runs it in a wider one."""
+"""What falls back because TensorRT refuses a node in a narrow type, or runs it in float."""
 
 from __future__ import annotations
 
 from trtamp.artifacts.manifest import EngineInfo
-from trtamp.artifacts.plan import Decision, Plan
+from trtamp.artifacts.plan import Cause, Decision, Plan
+from trtamp.compiler.build import Built
 from trtamp.errors import BuildError
 from trtamp.graph.model import Model
-from trtamp.planning.planner import Planner, Widened
+from trtamp.planning.planner import Planner
 from trtamp.runtime.engine_layers import run_in_float
 
 _MOST_REFUSALS = 8
-_IN_FLOAT = "TensorRT ran a layer with these quantizers in float"
+_IN_FLOAT = Decision(
+    type="fp16", cause=Cause.RAN_IN_FLOAT, reason="TensorRT ran a layer with these quantizers in float"
+)
 
 
-def widen_refused(
-    error: BuildError, typed: Model, plan: Plan, planner: Planner, earlier: Widened
-) -> dict[str, Decision]:
-    """Empty if widening cannot help. An operator that is refused a second time is widened everywhere."""
-    node = next((each for each in typed.nodes() if each.name == error.node), None)
-    while node is not None and node.name not in plan.nodes:  # a Cast or quantizer stands for its reader
-        node = next((reader for each in node.outputs for reader in each.outputs), None)
-    if (
-        node is None
-        or plan.nodes[node.name].type == "fp32"
-        or len({each.reason for each in earlier.values()}) >= _MOST_REFUSALS
-    ):
-        return {}
-    refused = plan.nodes[node.name]
-    again = any(plan.nodes[name].op == refused.op and name != node.name for name in earlier)
-    alike = [name for name, each in plan.nodes.items() if (each.op, each.type) == (refused.op, refused.type)]
-    pinned = {each.name for each in planner.pinned}
-    wider = Decision(
-        type="fp16" if refused.is_quantized else "fp32",
-        reason=f"TensorRT refuses {node.name!r} ({refused.op}) in {refused.type}",
-    )
-    names = [name for name in (alike if again else [node.name]) if name not in pinned]
-    return {
-        name: wider
-        for name in names
-        if node.name not in pinned and getattr(earlier.get(name), "type", None) != wider.type
-    }
+class BuilderFeedback:
+    def __init__(self, planner: Planner) -> None:
+        self.fallbacks: dict[str, Decision] = {}
+        self._pinned = {node.name for node in planner.pinned}
+        self._refusals = 0
 
+    def learn(self, plan: Plan, built: Built) -> bool:
+        """Take in how the plan's build went. Returns whether another plan should be tried."""
+        more = self._refused(plan, built.typed, built.error) if built.error else self._in_float(plan, built.engine)
+        self.fallbacks |= more
+        return bool(more)
 
-def widen_unconfirmed(plan: Plan, engine: EngineInfo, planner: Planner, earlier: Widened) -> dict[str, Decision]:
-    """Quantizers that TensorRT does not use cost accuracy and time, and gain nothing."""
-    if any(each.reason == _IN_FLOAT for each in earlier.values()):  # one more build is enough; the rest is reported
-        return {}
-    pinned = {each.name for each in planner.pinned}
-    names = (name for name in run_in_float(plan, engine) if plan.nodes[name].quantizers and name not in pinned)
-    return dict.fromkeys(names, Decision(type="fp16", reason=_IN_FLOAT))
+    def _refused(self, plan: Plan, typed: Model, error: BuildError) -> dict[str, Decision]:
+        """An operator that is refused a second time falls back everywhere."""
+        node = next((each for each in typed.nodes() if each.name == error.node), None)
+        while node is not None and node.name not in plan.nodes:  # a Cast or quantizer stands for its reader
+            node = next((reader for each in node.outputs for reader in each.outputs), None)
+        self._refusals += 1
+        if node is None or node.name in self._pinned or self._refusals > _MOST_REFUSALS:
+            return {}
+        if (refused := plan.nodes[node.name]).type == "fp32":
+            return {}
+        again = any(plan.nodes[name].op == refused.op and name != node.name for name in self.fallbacks)
+        alike = [name for name, each in plan.nodes.items() if (each.op, each.type) == (refused.op, refused.type)]
+        fallback = Decision(
+            type="fp16" if refused.is_quantized else "fp32",
+            cause=Cause.REFUSED,
+            reason=f"TensorRT refuses {node.name!r} ({refused.op}) in {refused.type}",
+        )
+        names = (name for name in (alike if again else [node.name]) if name not in self._pinned)
+        return {name: fallback for name in names if getattr(self.fallbacks.get(name), "type", None) != fallback.type}
+
+    def _in_float(self, plan: Plan, engine: EngineInfo | None) -> dict[str, Decision]:
+        """Quantizers that TensorRT does not use cost accuracy and time, and gain nothing."""
+        if any(each.cause is Cause.RAN_IN_FLOAT for each in self.fallbacks.values()):
+            return {}  # one more build is enough; the rest is reported
+        names = (name for name in run_in_float(plan, engine) if plan.nodes[name].quantizers)
+        return {name: _IN_FLOAT for name in names if name not in self._pinned}

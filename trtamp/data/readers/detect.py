@@ -7,10 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trtamp.data.catalog import Contents
-from trtamp.data.decoding import Decoding
 from trtamp.data.readers.array_folders import read_array_files, read_saved_feeds, read_test_sets
 from trtamp.data.readers.iterables import as_arrays, read_arrays, read_feeds
 from trtamp.data.readers.listing import Listing, stem_of, suffix_of
@@ -19,6 +18,7 @@ from trtamp.errors import InputError
 from trtamp.files import reading
 from trtamp.graph.model import Variable
 from trtamp.lazy_arrays import open_arrays
+from trtamp.options import DataOptions
 
 _ARRAYS = {".npy", ".npz"}
 # HEIC cannot be decoded. It is listed so that it is refused, and not passed over.
@@ -29,9 +29,17 @@ _ARCHIVES = {".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar", ".zip"}
 _SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?", re.DOTALL)
 
 
+class Decoding(NamedTuple):
+    """How files that are not yet arrays become a model's inputs."""
+
+    options: DataOptions
+    must_apply: bool = True
+    """False where the options may be meant for another set of data, and this one may be arrays."""
+
+
 def open_data(data: Any, inputs: Sequence[Variable], limit: int | None, decoding: Decoding) -> Contents:
     """Images and text are decoded only for the `limit` samples that are drawn."""
-    if decoding.preprocess is not None and decoding.tokenizer is not None:
+    if decoding.options.preprocess is not None and decoding.options.tokenizer is not None:
         raise InputError("--preprocess is for images and --tokenizer for text. Give one; for both, prepare arrays.")
     if isinstance(data, str | os.PathLike):
         if not os.path.isdir(data) and (script := _SCRIPT.fullmatch(os.fspath(data))):
@@ -39,13 +47,13 @@ def open_data(data: Any, inputs: Sequence[Variable], limit: int | None, decoding
                 return open_data(loaded, inputs, limit, decoding)
         return _open_path(Path(data), inputs, limit, decoding)
     items = data if isinstance(data, list | tuple) else ()
-    if items and decoding.tokenizer is not None and all(map(_is_text, items)):
+    if items and decoding.options.tokenizer is not None and all(map(_is_text, items)):
         from trtamp.data.readers.text import read_strings
 
-        return read_strings(items, inputs, limit, decoding.tokenizer)
+        return read_strings(items, inputs, limit, decoding.options.tokenizer)
     if items and all(isinstance(item, str | os.PathLike) for item in items):
         listing = Listing(Path(), [Path(item).as_posix() for item in items], ordered=True)
-        if all(map(os.path.isfile, listing.names)) or decoding.preprocess is not None:
+        if all(map(os.path.isfile, listing.names)) or decoding.options.preprocess is not None:
             return _open_files(listing, inputs, limit, decoding, "The list of files")
     _refuse_decoding(decoding, "The data")
     if isinstance(data, Mapping) or hasattr(data, "__array__"):
@@ -64,10 +72,10 @@ def _open_path(path: Path, inputs: Sequence[Variable], limit: int | None, decodi
     if suffix in _ARCHIVES:
         raise InputError(f"{what} is an archive. Unpack it, and give the folder.")
     alone = Listing(path.parent, [path.name])
-    if decoding.tokenizer is not None and suffix not in _ARRAYS:
+    if decoding.options.tokenizer is not None and suffix not in _ARRAYS:
         from trtamp.data.readers.text import read_texts
 
-        return read_texts(alone, inputs, limit, decoding.tokenizer)
+        return read_texts(alone, inputs, limit, decoding.options.tokenizer)
     if suffix in {*_IMAGES, *_TEXTS, ".json", ".pb"}:
         return _open_files(alone, inputs, limit, decoding, what)
     _refuse_decoding(decoding, what)
@@ -79,15 +87,15 @@ def _open_files(
 ) -> Contents:
     """The options say which kind of file is meant. Files of other kinds are strays."""
     images, texts = listing.only(_IMAGES), listing.only(_TEXTS)
-    if decoding.preprocess is not None and images.names:
+    if decoding.options.preprocess is not None and images.names:
         from trtamp.data.readers.images import read_images  # Pillow and tokenizers load only where they are needed
 
-        return read_images(images, inputs, limit, decoding.preprocess)
+        return read_images(images, inputs, limit, decoding.options.preprocess)
     names = [name for name in texts.names if stem_of(name).lower() not in ("readme", "license", "licence")]
-    if decoding.tokenizer is not None and names:
+    if decoding.options.tokenizer is not None and names:
         from trtamp.data.readers.text import read_texts
 
-        return read_texts(replace(listing, names=names), inputs, limit, decoding.tokenizer)
+        return read_texts(replace(listing, names=names), inputs, limit, decoding.options.tokenizer)
     _refuse_decoding(decoding, what)
     arrays = listing.only(_ARRAYS)
     if any(stem_of(name) == "input_0" for name in listing.only({".pb"}).names):
@@ -109,8 +117,8 @@ def _open_files(
 def _refuse_decoding(decoding: Decoding, what: str) -> None:
     """An option that had no effect would leave the user believing that it had."""
     for option, value, kind in (
-        ("--preprocess", decoding.preprocess, "images"),
-        ("--tokenizer", decoding.tokenizer, "text"),
+        ("--preprocess", decoding.options.preprocess, "images"),
+        ("--tokenizer", decoding.options.tokenizer, "text"),
     ):
         if value is not None and decoding.must_apply:
             raise InputError(f"{what} holds no {kind}, so {option} cannot apply. Arrays are used as they are: drop it.")

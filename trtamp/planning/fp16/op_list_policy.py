@@ -12,8 +12,9 @@ from trtamp.graph.model import Node
 from trtamp.graph.op_table import OpClass, Trait, has, operator_of
 from trtamp.graph.type_constraints import default_attribute
 from trtamp.numerics import FLOAT_NAMES, FloatType
+from trtamp.options import OpLists
 from trtamp.planning.analysis import GraphAnalysis
-from trtamp.planning.policy import OpLists, Policy
+from trtamp.planning.policy import Policy
 
 _DENIED_AT_EVERY_LEVEL = {"Resize", "Upsample", "Scatter", "ScatterElements", "ScatterND"}
 _NORMALISATIONS = {"BatchNormalization", "LayerNormalization"}

@@ -1,4 +1,4 @@
-"""Finds a small set of nodes whose widening is enough, in few trials."""
+"""Finds a small set of nodes whose fallback is enough, in few trials."""
 
 from __future__ import annotations
 

@@ -1,0 +1,49 @@
+"""`trtamp.build`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trtamp.compiler.build import save_and_build
+from trtamp.compiler.describe import describe
+from trtamp.compiler.plugins import find_plugins
+from trtamp.data.profiles import parse_profiles, require_profiles, separate_dimensions, shape_values
+from trtamp.files import PathLike, files_read
+from trtamp.graph.load import ModelSource, load_model
+from trtamp.lowering.lower import fit_for_tensorrt
+from trtamp.options import BuildOptions
+from trtamp.progress import Progress
+from trtamp.reporting.result import Draft, Result, deliver
+from trtamp.runtime.build_settings import BuildSettings
+from trtamp.runtime.builder import BuildJob
+from trtamp.runtime.targets import choose_target, parse_gpus
+from trtamp.verification.input_probe import InputProbe
+
+
+def build(
+    model: ModelSource, output: PathLike | None = None, *, progress: bool | Progress = False, **options: Any
+) -> Result:
+    """Build an engine from a graph that already has its types. `options` are the fields of `BuildOptions`.
+
+    Nothing is verified: `data` only shows the shapes.
+    """
+    chosen = BuildOptions.of(options)
+    return deliver(lambda: _build(model, chosen, Progress.of(progress)), output, files_read(model, chosen))
+
+
+def _build(origin: ModelSource, options: BuildOptions, progress: Progress) -> Draft:
+    target = choose_target(options.backend, parse_gpus(options.gpu), BuildSettings.of(options))
+    with progress.stage("load"):
+        typed = load_model(origin)
+    plugins = find_plugins(options, options.plugins, target, progress)
+    fit_for_tensorrt(typed, plugins.kept)
+    inputs = InputProbe(typed, options)
+    seen = None if options.data is None else inputs.read(options.data, options.samples)
+    profiles = inputs.profiles(parse_profiles(options.shapes, typed.inputs), seen.shapes if seen else {}, seen)
+    require_profiles(typed, profiles)
+    separate_dimensions(typed.inputs, profiles, seen.feed_shapes if seen else ())
+    built = save_and_build(
+        typed, BuildJob(target, profiles, shape_values(typed, [seen] if seen else [])), plugins, progress
+    )
+    manifest = describe(origin, typed, typed, profiles, built.engine, progress)
+    return Draft(built.scratch, manifest.replace(notes=(*plugins.notes, *target.notes)), built.error)

@@ -1,0 +1,85 @@
+"""Makes the plans that a search asks about, and remembers what each evaluation found."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from trtamp.artifacts.plan import Cause, Decision, Plan
+from trtamp.artifacts.verification import Verification
+from trtamp.planning.planner import Fallbacks, Planner
+
+Names = frozenset[str]
+NONE: Names = frozenset()
+
+FOR_THE_TOLERANCE = Decision(type="fp16", cause=Cause.TOLERANCE, reason="fell back to meet the tolerance")
+
+
+class Split(enum.Enum):
+    """The samples that a plan is evaluated on."""
+
+    VALIDATION = enum.auto()
+    """Kept out of calibration. They accept a plan, or say that more must fall back."""
+    SEARCH = enum.auto()
+    """Some of the calibration set. They steer."""
+    SENSITIVITY = enum.auto()
+    """A handful, enough to compare errors by."""
+
+
+class Evaluating(Protocol):
+    def evaluate(self, plan: Plan, split: Split) -> Verification: ...
+
+    def suspects(self, plan: Plan, failed: Verification, split: Split) -> list[list[str]]:
+        """Groups of nodes around which the error jumps in the worst sample. The likeliest come first."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    plan: Plan
+    verification: Verification | None
+    fallbacks: Fallbacks
+
+
+@dataclass(frozen=True)
+class Trial(Choice):
+    verification: Verification
+
+
+class Trials:
+    def __init__(self, planner: Planner, evaluator: Evaluating, given: Fallbacks) -> None:
+        """`given` are the fallbacks that every plan has."""
+        self.planner, self.evaluator, self._given = planner, evaluator, given
+        self._known: list[tuple[Split, Plan, Verification]] = []
+
+    def run(
+        self, split: Split, to_float: Names = NONE, to_fp32: Names = NONE, why: Decision = FOR_THE_TOLERANCE
+    ) -> Trial:
+        """With the nodes of `to_float` not quantized, and those of `to_fp32` not in 16 bits either."""
+        fallbacks = {**dict.fromkeys(to_float, why), **self._given}
+        fallbacks |= dict.fromkeys(to_fp32, FOR_THE_TOLERANCE.replace(type="fp32"))
+        plan = self.planner.plan(fallbacks)
+        known = (found for on, earlier, found in self._known if on is split and _same_types(earlier, plan))
+        if (verification := next(known, None)) is None:
+            self._known.append((split, plan, verification := self.evaluator.evaluate(plan, split)))
+        return Trial(plan, verification, fallbacks)
+
+    def passes(self, split: Split, to_float: Names, to_fp32: Names = NONE) -> bool:
+        return bool(self.run(split, to_float, to_fp32).verification.passed)
+
+    def error_ratio(self, split: Split, to_float: Names, to_fp32: Names) -> float:
+        """About how many times more error there is than the tolerance allows."""
+        return self.run(split, to_float, to_fp32).verification.excess
+
+    def error_alone(self, plan: Plan, names: Iterable[str]) -> float:
+        """With only these layers quantized, and all else in the source's types."""
+        alone = {name: plan.nodes[name].replace(float_type="fp32") for name in names}
+        return self.evaluator.evaluate(plan.replace(nodes=alone, io_type=None), Split.SENSITIVITY).noise
+
+
+def _same_types(one: Plan, other: Plan) -> bool:
+    return all(
+        each.because(Cause.POLICY, "") == other.nodes[name].because(Cause.POLICY, "")
+        for name, each in one.nodes.items()
+    )
