@@ -86,7 +86,9 @@ def noise(source, count=32):
 
 
 def convert(source, precision="fp16", **options):
-    """Compile without an engine. Every model that comes out must pass ONNX's full check."""
+    """Compile without an engine, and with no data unchecked. Every model that comes out must pass ONNX's full check."""
+    if options.get("data") is None and options.get("eval_data") is None:
+        options.setdefault("tolerance", "none")
     result = trtamp.compile(source, precision=precision, **{"engine": False, **options})
     onnx.checker.check_model(result.model, full_check=True)
     return result

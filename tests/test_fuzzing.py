@@ -30,7 +30,7 @@ from trtamp.data.samples import read_samples
 from trtamp.graph.load import load_model
 from trtamp.graph.model import Variable
 from trtamp.graph.pins import parse_pins, resolve_pins
-from trtamp.options import DataOptions
+from trtamp.options import CompareOptions, DataOptions
 from trtamp.runtime.engine_layers import parse_layers
 from trtamp.verification.tolerance import parse_tolerance
 
@@ -118,7 +118,8 @@ def test_shapes_tolerances_and_pins_from_python(value):
     for read in (
         lambda: parse_profiles(value, X),
         lambda: parse_profiles({"x": value}, X),
-        lambda: parse_tolerance(value, "fp16", ["y"]),
+        lambda: parse_tolerance(CompareOptions(tolerance=value), "fp16", ["y"]),
+        lambda: parse_tolerance(CompareOptions(task=value), "fp16", ["y"]),
         lambda: parse_pins(value, value),
         lambda: read_samples(value, X),
         lambda: read_labels(value, read_samples(np.ones((2, 32)), X), False),
@@ -134,7 +135,7 @@ def test_shapes_tolerances_and_pins_from_python(value):
 @example("a=" + " " * LONG + "=")
 def test_tolerances(text):
     with refusable:
-        limits = parse_tolerance(text, "fp16", ["y"]).limits
+        limits = parse_tolerance(CompareOptions(tolerance=text), "fp16", ["y"]).limits
         assert set(limits) <= {None, "y"} and all(np.isfinite(list(each.values())).all() for each in limits.values())
 
 

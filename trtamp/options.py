@@ -72,6 +72,13 @@ def shape_specs(specs: ShapeSpecs) -> list[str]:
     return list(map(str, specs if isinstance(specs, Iterable) and not isinstance(specs, str) else [specs]))
 
 
+def task_specs(specs: Iterable[str] | Mapping[str, str]) -> list[str]:
+    """As `--task` spells them."""
+    if isinstance(specs, Mapping):
+        return [f"{name}:{kind}" for name, kind in specs.items()]
+    return list(map(str, specs if isinstance(specs, Iterable) else [] if specs is None else [specs]))
+
+
 def _shapes_text(shapes: Any) -> str:
     if isinstance(shapes, str):
         return shapes
@@ -149,9 +156,20 @@ class CompareOptions(PluginOptions, SimulatorOptions, DataOptions):
         None,
         OTHER,
         VERIFICATION,
-        "sqnr=30, cosine=0.999, agreement=0.99, top1-drop=0.005 or abs=A,rel=R, each also as OUTPUT:...; or none",
+        "score=0.999, sqnr=30, cosine=0.999, agreement=0.99, top1-drop=0.005, perplexity=0.05 or abs=A,rel=R, each "
+        "also as OUTPUT:...; or none",
         "T",
         action="append",
+    )
+    task: Iterable[str] | Mapping[str, str] = option(
+        (),
+        OTHER,
+        VERIFICATION,
+        "where the guess is wrong: classes, multilabel, detection, segmentation, embedding, sequence, "
+        "language or values",
+        "[OUTPUT:]KIND",
+        action="append",
+        spell=task_specs,
     )
     engine: bool = option(True, OTHER, None, "build and run no engine")
 

@@ -79,7 +79,7 @@ def test_calibrate_merge_compile_and_inspect(capsys):
         as_json(capsys, "calibrate --merge all.json -o all.cache")["scales"]
         == as_json(capsys, "inspect all.cache")["scales"]
     )
-    assert as_json(capsys, "compile m.onnx --precision int8 --calibration all.json --no-engine -o out")[
+    assert as_json(capsys, "compile m.onnx --precision int8 --calibration all.json --data d.npz --no-engine -o out")[
         "multiply_adds"
     ] == {"int8": 1}
     assert as_json(capsys, "inspect out")["operators"]["MatMul"] == {"int8": 2}
@@ -145,7 +145,7 @@ def test_a_failure_gives_one_paragraph_and_touches_nothing(capsys, line, status,
 
 
 def test_an_earlier_output_is_replaced_but_a_users_file_in_it_is_not(capsys):
-    assert main(COMPILE.split()) == main("compile m.onnx --no-engine -o out".split()) == 0
+    assert main(COMPILE.split()) == main("compile m.onnx --tolerance none --no-engine -o out".split()) == 0
     assert not Path("out/calibration.json").exists() and sorted(os.listdir()) == ["d.npz", "m.onnx", "out"]
     Path("out/notes.txt").write_text("keep me")
     assert main(COMPILE.split()) == 2 and "'notes.txt'" in capsys.readouterr().err

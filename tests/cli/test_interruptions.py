@@ -61,7 +61,7 @@ def test_a_killed_compile_leaves_the_old_folder_or_the_new(command):
     drafts = [each for each in os.scandir("results") if each.name != "out"]
     for draft in drafts:
         os.utime(draft, (time.time() - 2 * 86400,) * 2)
-    trtamp.compile("model.onnx", "results/out", engine=False)
+    trtamp.compile("model.onnx", "results/out", data="data.npz", engine=False)
     assert drafts and os.listdir("results") == ["out"]
 
 

@@ -27,7 +27,7 @@ def setup_for(source, **options):
 def examined(source, folder, data, shapes):
     setup = setup_for(source, data=data, shapes=shapes)
     with trtamp.Engine(folder, simulate=True) as engine:
-        return examine(engine, setup, setup.model, Evaluator(setup).verifier(Split.VALIDATION))[0]
+        return examine(engine, setup, setup.model, Evaluator(setup).validation)[0]
 
 
 def test_every_profiles_ends_are_run_and_batches_are_cut_or_filled_to_fit(tmp_path):

@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 import trtamp
-from trtamp.compiler import early_exit
 
 
 @pytest.fixture
@@ -66,28 +65,15 @@ def test_other_data_another_model_a_dropped_pin_or_an_altered_file_prevent_it(fi
         assert observed(trtamp.compile(other, **options))
 
 
-@pytest.fixture
-def costly(monkeypatch):
-    monkeypatch.setattr(early_exit, "_CHEAP", 0)
-
-
-def test_a_costly_16_bit_compile_looks_at_few_samples_where_fp16_has_ample_room(costly):
-    source = kit.mlp()
-    result = kit.convert(source, data=kit.noise(source, 256))
-    assert (result.calibration.samples, result.verification.samples) == (16, 32)
-    assert kit.convert(source, data=kit.noise(source, 256), tolerance="sqnr=30").verification.samples == 64
-    assert kit.convert(source, data=kit.noise(source, 256), eval_data=kit.noise(source, 99)).verification.samples == 99
-
-
 @pytest.mark.parametrize("position", [3, 7, 107, 255])
-def test_one_large_held_out_sample_is_among_those_verified(costly, position):
+def test_one_large_held_out_sample_is_among_those_verified(position):
     source = kit.mlp()
     data = kit.noise(source, 256)
     data["x"][position] *= 1e5
     assert trtamp.compare(source, kit.convert(source, data=data), data, engine=False).passed
 
 
-def test_one_large_sample_among_many_is_seen_and_then_all_are(costly):
+def test_one_large_sample_among_many_is_seen_and_then_all_are():
     source = kit.mlp()
     data = kit.noise(source, 256)
     data["x"][101] *= 3e4

@@ -65,7 +65,7 @@ def fallen(found):
 
 def test_a_first_plan_that_passes_takes_one_evaluation(planner):
     evaluator = AddedErrors(int8=dict.fromkeys(LAYERS, 0.1))
-    assert not fallen(searched(planner, evaluator)) and evaluator.calls == [Split.VALIDATION]
+    assert not fallen(searched(planner, evaluator)) and evaluator.calls == [Split.ALL]
 
 
 @pytest.mark.parametrize("sensitive", list(itertools.combinations(LAYERS[::2], 2)))

@@ -334,7 +334,7 @@ def test_the_command_writes_a_file_and_never_over_its_source(tmp_path, capsys):
 def test_converted_models_build():
     """G10, G11"""
     result = trtamp.convert(convnet(), channels_last=True, batch=8, prune="2:4")
-    assert trtamp.compile(result.model, backend="rtx", gpu="sm89").engine
+    assert trtamp.compile(result.model, tolerance="none", backend="rtx", gpu="sm89").engine
 
 
 def test_test_mode_leaves_the_standardisation_of_a_weight():

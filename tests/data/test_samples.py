@@ -134,7 +134,7 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
         finally:
             tracemalloc.stop()
 
-    few = 160
+    few = 400
     assert peak(4 * few) - peak(few) < 0.25 * 3 * few * 16 * 64 * 64 * 4
 
 

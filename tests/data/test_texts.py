@@ -142,7 +142,7 @@ def test_text_compiles(tmp_path):
         a=weight(32, 32),
     )
     (tmp_path / "a.csv").write_text(CSV)
-    result = convert(source, data=tmp_path / "a.csv", tokenizer=tmp_path)
+    result = convert(source, data=tmp_path / "a.csv", tokenizer=tmp_path, tolerance="sqnr=40")
     assert result.verification.passed and result.manifest.profiles[0]["input_ids"].max == (32, 6)
 
 

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from kit import convert, model
+from kit import convert, model, worst_db
 from onnx import helper
 
 import trtamp
@@ -24,7 +24,7 @@ def nested(depth):
 
 
 def test_subgraphs_nest_up_to_the_limit():
-    assert convert(nested(28)).verification.passed
+    assert worst_db(convert(nested(28))) > 40
 
 
 @pytest.mark.parametrize("depth", [29, 32, 40, 500])

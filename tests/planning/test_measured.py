@@ -246,7 +246,7 @@ def test_without_data_weights_still_show_an_overflow_and_the_summary_says_so():
         b=weight(32, 32, gain=1e3),
     )
     result = convert(source)
-    assert "no real data was seen" in result.summary() and result.calibration is None
+    assert "No real data was seen" in result.summary() and result.calibration is None
     assert worst_db(result) > 55
 
 

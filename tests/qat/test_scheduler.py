@@ -357,13 +357,18 @@ def test_training_starts_at_the_post_training_result_and_exports_what_it_learned
     assert_agree(network, source)
 
 
-def test_a_trained_layer_can_be_widened_in_its_plan():
+def test_a_trained_layer_can_fall_back_in_its_plan():
     source = uneven()
     network, feed = qat.prepare(source, Config.from_post_training(), data=noise(source, 128)), noise(source)
     assert network.factors_at
     plan = qat.trained_plan(network)
     wide = plan.replace(nodes={name: each.replace(type="fp32") for name, each in plan.nodes.items()})
-    assert sqnr(run(source, feed)[0], run(trtamp.compile(source, plan=wide, engine=False).model, feed)[0]) > 35
+    assert (
+        sqnr(
+            run(source, feed)[0], run(trtamp.compile(source, plan=wide, tolerance="none", engine=False).model, feed)[0]
+        )
+        > 35
+    )
 
 
 @pytest.mark.rtx

@@ -58,7 +58,7 @@ def test_it_opens_with_the_verdict_and_needs_nothing_else(result):
 def test_the_curve_ends_at_the_outputs_error_and_each_quantized_tensor_is_drawn():
     source = kit.convnet()
     sample = {"x": kit.normal(1, 16, 8, 8)}
-    result = kit.convert(source, "int8", data=kit.noise(source), eval_data=sample)
+    result = kit.convert(source, "int8", data=kit.noise(source), eval_data=sample, tolerance="none")
     drawn = dict(re.findall(r"<circle[^>]*><title>(\w+): ([\d.]+)</title>", page(result)))
     assert list(drawn) == [node.name for node in source.graph.node]
     assert float(drawn["head"]) == pytest.approx(kit.worst_db(result), abs=0.1)
@@ -128,4 +128,4 @@ def test_an_operator_that_the_runtime_expands_by_its_shapes_is_drawn():
         opset=27,
         w=kit.normal(4, 1, 3),
     )
-    assert "<title>conv: " in page(trtamp.compile(source, data={"x": kit.normal(2, 4, 8)}, engine=False))
+    assert "<title>conv: " in page(trtamp.compile(source, data={"x": kit.normal(8, 4, 8)}, engine=False))

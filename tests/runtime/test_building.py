@@ -53,7 +53,7 @@ def test_an_input_that_sets_a_shape_takes_its_range_from_the_data():
     source = model(
         "(float[1,32] x, int64[2] size) => (float[A,B] y) { h = MatMul(x, a)  y = Expand(h, size) }", a=weight(32, 32)
     )
-    feeds = [{"x": normal(1, 32), "size": np.int64([rows, 32])} for rows in (2, 1, 5, 3)]
+    feeds = [{"x": normal(1, 32), "size": np.int64([rows, 32])} for rows in (2, 1, 5, 3) * 2]
     assert built(source, data=feeds).engine
 
 
@@ -148,16 +148,17 @@ def test_tensorrt_builds_for_the_gpu_present():
 
 def test_a_gpu_that_lacks_an_fp32_matmul_is_left_out_unless_it_was_named():
     gpus = trtamp.compile(
-        kit.mlp(), keep=["first"], backend="rtx", hardware_compatible=os.path.exists("/dev/nvidiactl")
+        kit.mlp(), keep=["first"], tolerance="none", backend="rtx", hardware_compatible=os.path.exists("/dev/nvidiactl")
     ).manifest.engine.gpus
     assert "sm89" in gpus and "sm75" not in gpus
     with pytest.raises(trtamp.BuildError, match="another --gpu"):
-        trtamp.compile(kit.mlp(), keep=["first"], backend="rtx", gpu="sm75")
+        trtamp.compile(kit.mlp(), keep=["first"], tolerance="none", backend="rtx", gpu="sm75")
 
 
 def test_builder_options_reach_the_builder_or_say_why_not(tmp_path):
     options = {
         "backend": "rtx",
+        "tolerance": "none",
         "workspace": "256 MiB",
         "timing_cache": tmp_path / "cache",
         "hardware_compatible": True,

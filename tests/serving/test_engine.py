@@ -155,7 +155,7 @@ def test_the_simulator_refuses_shape_values_that_the_engine_would(compiled):
            { y = Expand(x, size)  z = Gather(table, row) }""",
         table=normal(9, 4),
     )
-    data = [{"x": normal(1, 4), "size": np.int64([rows, 4]), "row": np.int64([rows])} for rows in (2, 3, 4, 5)]
+    data = [{"x": normal(1, 4), "size": np.int64([rows, 4]), "row": np.int64([rows])} for rows in (2, 3, 4, 5) * 2]
     result = trtamp.compile(source, data=data)
     assert "size sets a shape, and may hold from [2, 4] to [5, 4]" in result.summary()
     with Engine(result.folder, simulate=True) as engine:

@@ -1,46 +1,119 @@
+import copy
+
 import numpy as np
 import pytest
 from kit import model, normal, random, types, weight
 
 import trtamp
-from trtamp.verification.metrics.detection import Matches, find_layout
+
+IMAGES, ANCHORS, CLASSES = 48, 200, 6
 
 
-def detections(count=20):
-    corners = np.float32(random.uniform(0, 500, (count, 2)))
-    boxes = np.hstack([corners, corners + np.float32(random.uniform(40, 100, (count, 2)))])
-    return boxes, np.float32(random.uniform(0.8, 1, count)), random.integers(0, 80, count)
+class Scene:
+    """Five objects in each image, with scores from 0.15 to 0.9, among anchors that hold none."""
+
+    def __init__(self):
+        corners = np.arange(ANCHORS)[:, None] * 90.0 + random.uniform(0, 30, (IMAGES, ANCHORS, 2))
+        self.boxes = np.float32(np.concatenate([corners, corners + random.uniform(20, 50, corners.shape)], 2))
+        self.logits = normal(IMAGES, ANCHORS) - 7
+        self.logits[:, 3::40] = random.uniform(-1.7, 2.2, (IMAGES, 5))
+        self.classes = random.integers(0, CLASSES, (IMAGES, ANCHORS))
+        self.points = self.boxes[..., [0, 1] * 3] + 8 * normal(IMAGES, ANCHORS, 6)
+
+    def with_(self, **changes):
+        changed = copy.copy(self)
+        vars(changed).update({name: getattr(self, name) + each for name, each in changes.items()})
+        return changed
+
+    @property
+    def score(self):
+        return 1 / (1 + np.exp(-self.logits[..., None]))
+
+    @property
+    def hot(self):
+        return np.eye(CLASSES, dtype=np.float32)[self.classes % CLASSES]
+
+    @property
+    def centres(self):
+        return np.concatenate(
+            [(self.boxes[..., :2] + self.boxes[..., 2:]) / 2, self.boxes[..., 2:] - self.boxes[..., :2]], 2
+        )
+
+    def best(self, array):
+        order = np.argsort(-self.logits, 1)[:, :10]
+        return np.take_along_axis(np.atleast_3d(array), order[..., None], 1)
+
+
+def join(*parts):
+    return np.concatenate(parts, 2, dtype=np.float32)
 
 
 FORMS = {
-    "separate": lambda boxes, scores, classes: {"labels": classes, "boxes": boxes, "scores": scores},
-    "packed": lambda *parts: {"out": np.float32(np.column_stack(parts))[None]},
-    "batch index first": lambda boxes, scores, classes: {
-        "out": np.float32(np.column_stack([0 * classes, boxes, classes, scores]))
+    "yolov8": lambda s: {"y": join(s.centres, s.score * s.hot).swapaxes(1, 2)},
+    "yolov8 pose": lambda s: {"y": join(s.centres, s.score * s.hot, s.points).swapaxes(1, 2)},
+    "yolov5": lambda s: {"y": join(s.centres, s.score, 0.02 + 0.97 * s.hot)},
+    "ssd": lambda s: {"scores": join(1 - s.score, s.score * s.hot), "boxes": s.boxes, "points": s.points},
+    "logits": lambda s: {"boxes": s.centres, "logits": np.where(s.hot > 0, s.logits[..., None], np.float32(-9))},
+    "picked": lambda s: {
+        "labels": s.best(s.classes)[..., 0],
+        "boxes": s.best(s.boxes),
+        "scores": s.best(s.score)[..., 0],
+        "points": s.best(s.points),
     },
+    "picked and packed": lambda s: {"y": s.best(join(s.boxes, s.score, s.classes[..., None], s.points))},
 }
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_boxes_match_whatever_their_order_or_number(form):
-    boxes, scores, classes = detections()
-    reference = form(boxes, scores, classes)
+@pytest.fixture(params=FORMS)
+def judged(request, verdict):
+    scene, form = Scene(), FORMS[request.param]
 
-    def share(*parts):
-        matches = Matches(find_layout(reference, set(reference)))
-        matches.add(reference, form(*parts))
-        return matches.matched / matches.confident
+    def judged(**changes):
+        return verdict(
+            form(scene),
+            form(scene.with_(**changes)),
+            {"pick": "picked", "logi": "head"}.get(request.param[:4], "plain"),
+        )
 
-    order = random.permutation(20)
-    assert share(boxes[order] + 1, scores[order], classes[order]) == 1
-    assert share(boxes[:10], scores[:10], classes[:10]) == 20 / 30
-    assert share(boxes, scores, classes + 1) == share(boxes + 30, scores, classes) == 0
+    judged.has_points = request.param not in ("yolov8", "yolov5", "logits")
+    return judged
 
 
-def test_other_outputs_are_not_taken_for_detections():
-    assert find_layout({"y": normal(8, 6)}, set()) is None
-    assert find_layout({"y": normal(8, 6)}, {"y"}) is None
-    assert find_layout({"quaternion": normal(8, 4), "confidence": np.float32(random.random(8))}, set()) is None
+def test_small_errors_pass_and_every_output_is_a_detectors(judged):
+    found = judged(logits=normal(IMAGES, ANCHORS, scale=0.03), boxes=normal(IMAGES, ANCHORS, 4, scale=0.1))
+    assert found.passed and {each.tasks for each in found.outputs.values()} == {("detection",)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"logits": -0.25}, "counts of detections"),
+        ({"logits": 0.25}, "counts of detections"),
+        ({"boxes": 1.5}, "mean IoU"),
+        ({"classes": 1}, "both models have"),
+    ],
+)
+def test_shifted_scores_moved_boxes_and_other_classes_fail(judged, changes, complaint):
+    assert complaint in " ".join(judged(**changes).failures)
+
+
+def test_what_comes_with_each_box_is_judged_beside_that_box(judged):
+    assert judged(points=normal(IMAGES, ANCHORS, 6, scale=0.2)).passed
+    assert judged(points=normal(IMAGES, ANCHORS, 6, scale=3)).passed != judged.has_points
+    assert judged(points=np.float32(np.nan)).is_broken == judged.has_points
+
+
+def test_other_outputs_are_not_taken_for_detections(verdict):
+    tags = np.exp(normal(8, 40, 12, scale=5))
+    for outputs in (
+        {"y": normal(8, 40, 6)},
+        {"quaternion": normal(8, 4), "confidence": np.float32(random.random(8))},
+        {"tags": tags / tags.sum(2, keepdims=True)},
+        {"tags": normal(8, 40, 4), "hidden": normal(8, 40, 32) + 9 * np.eye(32, dtype=np.float32)[0]},
+    ):
+        assert all("detection" not in each.tasks for each in verdict(outputs, outputs, "head").outputs.values())
+    outputs = {"y": normal(8, 40, 6)}
+    assert verdict(outputs, outputs, "picked").outputs["y"].tasks == ()
 
 
 def detector(tail, outputs, **options):

@@ -3,23 +3,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import convert, mlp, model, noise, normal, random, sqnr, types, weight, weights, worst_db
+from kit import convert, mlp, model, noise, normal, sqnr, types, weight, weights, worst_db
 
 import trtamp
-from trtamp.verification.metrics.tensor import ErrorSums
+from trtamp.data.samples import read_samples
+from trtamp.graph.load import load_model
+from trtamp.options import CompareOptions
 from trtamp.verification.tolerance import parse_tolerance
-
-
-def measured(reference, candidate, scores=False):
-    sums = ErrorSums(scores)
-    for part in np.array_split(np.arange(len(reference)), 3):
-        sums.add(reference[part], candidate[part], len(part), None)
-    return sums.result()
-
-
-def default_failures(errors):
-    readings = parse_tolerance(None, "int8", ["y"]).shortfalls("y", errors, True)
-    return [each.complaint for each in readings if each.excess > 1]
 
 
 @pytest.mark.parametrize(("low", "dtype"), [("fp16", np.float16), ("bf16", ml_dtypes.bfloat16)])
@@ -38,51 +28,18 @@ def test_the_simulator_rounds_as_numpy_does(low, dtype):
 def test_the_simulator_overflows_where_fp16_does():
     source = model("(float[N,4] x) => (float[N,4] y) { s = Mul(x, x)  y = Sqrt(s) }")
     with pytest.raises(trtamp.ToleranceError, match="NaN or an infinity") as caught:
-        convert(source, data=np.full((4, 4), 300, np.float32), keep=["*=fp16"])
+        convert(source, data=300 + normal(16, 4), keep=["*=fp16"])
     assert caught.value.result.verification.passed is False
 
 
-def test_verification_samples_are_kept_out_of_calibration():
+def test_the_validation_set_is_kept_out_of_calibration():
     x = normal(40, 32)
-    x[3::4] *= 10
+    calibration, validation = read_samples(x, load_model(mlp()).inputs).split()
     result = convert(mlp(), "int8", data=x, calibrator="max", tolerance="none")
     assert (result.calibration.samples, result.verification.samples, result.verification.data) == (30, 10, "held-out")
-    assert result.calibration.scales["x"] * 127 == pytest.approx(np.abs(np.delete(x, np.s_[3::4], 0)).max())
+    assert result.calibration.scales["x"] * 127 == pytest.approx(np.abs(x[calibration.positions]).max())
+    assert sorted([*calibration.positions, *validation.positions]) == list(range(40))
     assert convert(mlp(), data=x, eval_data=x).verification.data == "calibration"
-
-
-def test_measures_equal_their_definitions():
-    reference = normal(30, 10)
-    candidate = reference + normal(30, 10, scale=0.3)
-    errors = measured(reference, candidate)
-    cosines = (reference * candidate).sum(1) / np.linalg.norm(reference, axis=1) / np.linalg.norm(candidate, axis=1)
-    assert (errors.sqnr_db, errors.cosine) == pytest.approx((sqnr(reference, candidate), cosines.mean()))
-    assert errors.agreement == np.mean(reference.argmax(1) == candidate.argmax(1))
-    assert errors.max_abs_error == pytest.approx(np.abs(reference - candidate).max())
-
-
-def test_a_clean_count_says_how_little_it_proves():
-    reference = normal(64, 10)
-    assert measured(reference, reference).agreement_at_least == pytest.approx(1 - 0.046, abs=1e-3)
-
-
-def test_margins_predict_agreement_from_few_samples():
-    reference = normal(20_000, 10, scale=4)
-    candidate = reference + normal(20_000, 10, scale=0.5)
-    truth = np.mean(reference.argmax(1) == candidate.argmax(1))
-    assert measured(reference[:500], candidate[:500], True).expected_agreement == pytest.approx(truth, abs=0.025)
-
-
-def test_a_constant_offset_earns_nothing():
-    reference = normal(64, 10) + 100
-    errors = measured(reference, reference + normal(64, 10, scale=0.5))
-    assert errors.sqnr_db > 40 and default_failures(errors)
-
-
-def test_small_channels_beside_large_ones_are_judged_apart():
-    reference = np.float32(random.random((32, 8, 50))) * np.float32([640] * 4 + [1] * 4)[:, None]
-    errors = measured(reference, reference + normal(32, 8, 50, scale=0.3))
-    assert errors.sqnr_db > 50 and "group of channels" in default_failures(errors)[0]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +53,7 @@ def test_each_form_of_tolerance_falls_back_until_it_holds(tolerance):
     assert "none of the MACs have that type" in result.summary()
 
 
-def test_none_measures_and_never_widens():
+def test_none_measures_and_nothing_falls_back():
     source = mlp()
     result = convert(source, "int8", data=normal(32, 32), eval_data=normal(8, 32, scale=50), tolerance="none")
     assert result.verification.passed is None and worst_db(result) < 5 and types(result)["first"] == "int8"
@@ -152,6 +109,12 @@ def test_the_search_finds_what_16_bits_cannot_do():
         ({"tolerance": "snr=3"}, "Cannot read the tolerance"),
         ({"tolerance": 30}, "is text such as"),
         ({"tolerance": "agreement=99"}, "between 0 and 1"),
+        ({"tolerance": "score=1"}, "between 0.5 and"),
+        ({"tolerance": "perplexity=0.05"}, "No output of the model has a perplexity"),
+        ({"task": "boxes"}, "Unknown task 'boxes'"),
+        ({"task": "z:values"}, "names 'z'"),
+        ({"task": ["values", "classes"]}, "two kinds"),
+        ({"task": "detection"}, r"does not fit the outputs 'y: \[2, 32\]'"),
         ({"tolerance": "z:sqnr=3"}, "names 'z'"),
         ({"tolerance": "top1-drop=0.01"}, "Give --labels"),
         ({"tolerance": "sqnr=30", "data": None}, "only be checked on real inputs"),
@@ -165,16 +128,7 @@ def test_a_bad_tolerance_is_named(options, message):
 @given(st.lists(st.sampled_from([*"y:=,. -e", "sqnr", "abs", "none", "nan", "1", "0"]), max_size=8).map("".join))
 def test_any_tolerance_text_is_read_or_refused(text):
     try:
-        tolerance = parse_tolerance(text, "fp16", ["y"])
+        tolerance = parse_tolerance(CompareOptions(tolerance=text), "fp16", ["y"])
     except trtamp.InputError:
         return
     assert not tolerance.enforced or np.isfinite(list(tolerance.limits_for("y").values())).all()
-
-
-def test_the_estimate_from_margins_yields_to_a_count_that_proves_it_wrong():
-    """A bias against the commoner class flips twice as many answers as even noise of that size would."""
-    reference = np.stack([random.uniform(0, 8, 4000), np.zeros(4000)], 1).astype(np.float32)
-    found = measured(reference, reference - np.float32([0.8, 0]), scores=True)
-    assert found.agreement == pytest.approx(0.9, abs=0.02)
-    assert found.expected_agreement == pytest.approx(found.agreement, abs=0.01)
-    assert found.score_kept == pytest.approx(0.979, abs=0.005)

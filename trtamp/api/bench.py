@@ -8,12 +8,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from trtamp.data.batch_layout import Feed, batched_inputs
+from trtamp.data.profiles import with_batch
 from trtamp.data.samples import read_samples
 from trtamp.errors import InputError
 from trtamp.files import PathLike
 from trtamp.options import DataOptions
 from trtamp.progress import Progress
-from trtamp.serving.batching import batch_range, variables, with_batch
+from trtamp.serving.batching import batch_range, variables
 from trtamp.serving.bundle import Bundle
 from trtamp.serving.engine import Engine
 from trtamp.serving.timing import check_timing, time_engine

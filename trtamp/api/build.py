@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+from trtamp.artifacts.shapes import Profile
 from trtamp.compiler.build import save_and_build
 from trtamp.compiler.describe import describe
 from trtamp.compiler.plugins import find_plugins
 from trtamp.data.profiles import parse_profiles, require_profiles, separate_dimensions, shape_values
+from trtamp.data.samples import Samples
+from trtamp.errors import InputError
 from trtamp.files import PathLike, files_read
 from trtamp.graph.load import ModelSource, load_model
 from trtamp.lowering.lower import fit_for_tensorrt
@@ -17,6 +21,7 @@ from trtamp.reporting.result import Draft, Result, deliver
 from trtamp.runtime.build_settings import BuildSettings
 from trtamp.runtime.builder import BuildJob
 from trtamp.runtime.targets import choose_target, parse_gpus
+from trtamp.verification.batching import examine_batching
 from trtamp.verification.input_probe import InputProbe
 
 
@@ -46,4 +51,12 @@ def _build(origin: ModelSource, options: BuildOptions, progress: Progress) -> Dr
         typed, BuildJob(target, profiles, shape_values(typed, [seen] if seen else [])), plugins, progress
     )
     manifest = describe(origin, typed, typed, profiles, built.engine, progress)
-    return Draft(built.scratch, manifest.replace(notes=(*plugins.notes, *target.notes)), built.error)
+    batching = None if built.error else examine_batching(typed, seen or _generated(inputs, profiles))
+    return Draft(built.scratch, manifest.replace(notes=(*plugins.notes, *target.notes), batching=batching), built.error)
+
+
+def _generated(inputs: InputProbe, profiles: Sequence[Profile]) -> Samples | None:
+    try:
+        return inputs.generate(profiles)
+    except InputError:  # TensorRT builds some graphs that ONNX Runtime cannot load
+        return None

@@ -34,6 +34,7 @@ from trtamp.progress import Progress
 from trtamp.serving.engine_check import engine_results, follows
 from trtamp.verification.layerwise.match_tensors import Pairing, pair_tensors
 from trtamp.verification.layerwise.trace import Tracer
+from trtamp.verification.reference import Reference
 from trtamp.verification.verifier import Verifier
 
 _WORST_TRACED, _USUAL_TRACED = 2, 2
@@ -148,7 +149,7 @@ def _steering(pair: ModelPair, verdict: Verification) -> Verifier:
         return pair.verifier
     # The worst samples would bias a measure of the average, and only they may show an overflow.
     some = _with_worst(pair.samples, verdict, _WORST_TRACED * verdict.is_broken, _STEERING_SAMPLES)
-    return pair.verifier.on(some, "cure")
+    return pair.verifier.on(Reference.kept(pair.source, some, pair.progress), "cure")
 
 
 def _on_gpu(

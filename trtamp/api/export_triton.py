@@ -17,7 +17,7 @@ from trtamp.artifacts.triton_receipt import Receipt
 from trtamp.errors import InputError, listed
 from trtamp.files import PathLike, digest_of, reading, replacing
 from trtamp.runtime.plugin_library import plugin_paths
-from trtamp.serving.batching import mixes_samples
+from trtamp.serving.batching import why_not_joined
 from trtamp.serving.bundle import Bundle, tensor_specs
 from trtamp.serving.engine import MOST_CONTEXTS, Engine
 from trtamp.serving.io_spec import IoSpec
@@ -67,7 +67,7 @@ def export_triton(
             if simulate:
                 raise
             simulator = None
-        batch, reason = _batch_limit(io_spec, simulator, max_batch)
+        batch, reason = _batch_limit(io_spec, manifest, max_batch)
         warm_up = _takes_zeros(io_spec, simulator)
     notes += [f"Triton will not join requests, because {reason}."] if reason else []
     notes += [] if warm_up else ["There is no warm-up, because the model may not take zeros."]
@@ -123,16 +123,13 @@ def _check_options(name: str, instances: int, queue_delay_us: int) -> None:
         raise InputError(f"--queue-delay-us is {queue_delay_us}. Give a number from 0 to {MOST_DELAY_US:,}.")
 
 
-def _batch_limit(io_spec: IoSpec, simulator: Engine | None, wanted: int | None) -> tuple[int, str | None]:
+def _batch_limit(io_spec: IoSpec, manifest: Manifest, wanted: int | None) -> tuple[int, str | None]:
     """Joined requests come from different clients, so they are joined only where none can change another's answer."""
     if wanted == 0:
         return 0, None
     most, reason = largest_batch(io_spec)
-    if most and simulator:
-        feeds = simulator.example(seed=1), simulator.example(seed=2)
-        reason = mixes_samples(simulator, *feeds, exactly=wanted is None)
-    elif most and wanted is None:
-        reason = "the simulator cannot check that its samples are independent; give --max-batch if they are"
+    if most and (reason := why_not_joined(manifest, vouched=wanted is not None)) and manifest.batching is None:
+        reason += "; compile it again with --data, or give --max-batch if they do not"
     if wanted is None:
         return 0 if reason else most, reason
     if reason:

@@ -24,6 +24,7 @@ from trtamp.options import TrainOptions, command_line
 from trtamp.progress import Progress
 from trtamp.reporting.result import Draft, Result, check_destination, deliver
 from trtamp.verification.input_probe import InputProbe
+from trtamp.verification.reference import Reference
 from trtamp.verification.tolerance import parse_tolerance
 from trtamp.verification.verifier import Verifier
 
@@ -143,9 +144,7 @@ class _Finetuning:
                     "--test-mode` on it first."
                 )
             check_source(source, options.outputs)
-        self.tolerance = parse_tolerance(
-            options.tolerance, Request.of(options).narrowest, [each.name for each in source.outputs]
-        )
+        self.tolerance = parse_tolerance(options, Request.of(options).narrowest, [each.name for each in source.outputs])
         with self.progress.stage("read data"):
             inputs = InputProbe(source, options)
             verifying = options if options.eval_data is None else replace(options, labels=self.options.eval_labels)
@@ -168,7 +167,12 @@ class _Finetuning:
 
     @cached_property
     def _verifier(self) -> Verifier:
-        return Verifier(self.source, self.validation, "held-out", self.tolerance, self.data_split.labels, self.progress)
+        return Verifier.of(
+            Reference.kept(self.source, self.validation, self.progress),
+            "held-out",
+            self.tolerance,
+            self.data_split.labels,
+        )
 
     def _verified(self, plan: Plan, trained: bool) -> _Candidate:
         return _Candidate(plan, self._verifier.verify(lower(self.model, plan)), trained)

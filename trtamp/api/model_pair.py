@@ -31,6 +31,7 @@ from trtamp.runtime.plugin_library import plugin_paths
 from trtamp.runtime.targets import choose_target, has_gpu
 from trtamp.verification.emulate import simulated_outputs
 from trtamp.verification.input_probe import InputProbe
+from trtamp.verification.reference import Reference
 from trtamp.verification.saved_outputs import batch_by_batch
 from trtamp.verification.tolerance import Tolerance, parse_tolerance
 from trtamp.verification.verifier import Verifier
@@ -134,16 +135,10 @@ def open_pair(
     with progress.stage("read data"):
         read = inputs.read(options.data, options.samples)
     names = list(first.saved[0]) if first.saved else simulated_outputs(model)
-    limits = parse_tolerance(options.tolerance, narrowest_type(second.model) if second.model else "int8", names)
-    verifier = Verifier(
-        model,
-        read,
-        "given",
-        limits,
-        inputs.labels(options.labels, read, options.samples is not None, limits),
-        progress,
-        "simulate",
-        batch_by_batch(first.saved, read) if first.saved else None,
+    limits = parse_tolerance(options, narrowest_type(second.model) if second.model else "int8", names)
+    reference = Reference.kept(model, read, progress, batch_by_batch(first.saved, read) if first.saved else None)
+    verifier = Verifier.of(
+        reference, "given", limits, inputs.labels(options.labels, read, options.samples is not None, limits), "simulate"
     )
     return ModelPair(
         model, second, read, verifier, Plugins(tuple(plugin_paths(options.plugin_libraries))), progress, notes

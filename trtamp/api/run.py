@@ -18,7 +18,8 @@ from trtamp.files import PathLike, Scratch, input_files, replacing
 from trtamp.options import DataOptions
 from trtamp.parallel import core_count, in_parallel
 from trtamp.progress import Advance, Progress
-from trtamp.serving.batching import mixes_samples, variables
+from trtamp.serving.batching import variables, why_not_joined
+from trtamp.serving.bundle import Bundle
 from trtamp.serving.calls import Call, calls_for
 from trtamp.serving.engine import MOST_CONTEXTS, Engine
 from trtamp.serving.npz_writer import Rows, unused, write_array
@@ -78,7 +79,7 @@ def run(
             found = read_samples(data, variables(engine.inputs), reading.samples, reading)
         notes = []
         if found.count > 1 and any(table.joins for table in found.tables):
-            if reason := mixes_samples(engine, engine.example(seed=1), engine.example(seed=2)):
+            if reason := why_not_joined(Bundle.open(path).manifest):
                 notes.append(f"Samples ran one at a time, because {reason}.")
             found = replace(found, joins=not reason)
         with stages.stage("run", found.count) as advance:

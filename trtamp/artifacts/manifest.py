@@ -84,6 +84,15 @@ class GpuCheck(Report):
     shapes: tuple[ShapeCheck, ...] = ()
 
 
+class Batching(Report):
+    """Whether samples that share a call keep their own answers."""
+
+    mixing: str | None = None
+    """Why they do not."""
+    slight: bool = False
+    """They share only scales that are measured at run time."""
+
+
 class DataInfo(Report):
     fingerprints: tuple[str, ...]
     samples: int
@@ -109,6 +118,10 @@ class Manifest(Document, Report):
     widened: tuple[str, ...] = ()
     """The nodes that fell back to a higher precision."""
     verification: Verification | None = None
+    verified_earlier: bool = False
+    """It is a replay, with no data, of a plan that was verified."""
+    batching: Batching | None = None
+    """None where that is not known."""
     engine: EngineInfo | None = None
     ran_on_gpu: bool = False
     gpu: GpuCheck | None = None

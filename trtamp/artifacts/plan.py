@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import json
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -50,6 +51,8 @@ class Cause(enum.StrEnum):
     """The operator, the opset or the calibration does not allow a narrower type."""
     NO_GAIN = "no-gain"
     TOLERANCE = "tolerance"
+    EVIDENCE = "evidence"
+    """The data is too little, or too unlike real inputs, to prove a narrower type."""
     REFUSED = "refused"
     """TensorRT could not build it in the narrower type."""
     RAN_IN_FLOAT = "ran-in-float"
@@ -128,6 +131,8 @@ class Plan(Document):
     profiles: tuple[Profile, ...] = ()
     edits: tuple[WeightEdit, ...] = ()
     edits_digest: str | None = None
+    verified: str | None = None
+    """Its `fingerprint` when it was found to be within tolerance on real data."""
     nodes: dict[str, Decision]
     edit_values: tuple[Any, ...] = Field(default=(), exclude=True, repr=False)
     """One array for each of `edits`. They are stored beside the plan."""
@@ -141,6 +146,19 @@ class Plan(Document):
         """Every format that it names."""
         formats = (each.format_at(quantizer.input) for each in self.nodes.values() for quantizer in each.quantizers)
         return {self.precision, *(each.type for each in self.nodes.values()), *formats}
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that decides the engine's answers. Reasons and batch sizes do not."""
+        fields = self.model_dump(mode="json", exclude_defaults=True, exclude={"verified", "plugins", "profiles"})
+        fields["nodes"] = {
+            name: {key: value for key, value in each.items() if key not in ("cause", "reason")}
+            for name, each in fields["nodes"].items()
+        }
+        fields["sizes"] = sorted(
+            {(name, span.min[1:], span.max[1:]) for each in self.profiles for name, span in each.items()}
+        )
+        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
     def edits_in_force(self) -> Iterator[tuple[WeightEdit, np.ndarray]]:
         for edit, values in zip(self.edits, self.edit_values, strict=True):

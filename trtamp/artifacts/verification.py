@@ -19,13 +19,29 @@ def decibels(signal: float, noise: float) -> float:
     return float(np.clip(10 * (math.log10(signal) - math.log10(noise)), -EXACT_DB, EXACT_DB))
 
 
+class Measure(Report):
+    """One of the default tolerance's checks."""
+
+    task: str
+    name: str
+    value: float
+    floor: float
+    excess: float
+    """About how many times more error there is than the floor allows. Above 1 is a failure."""
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.value:.4g}, below {self.floor:.4g}"
+
+
 class OutputErrors(Report):
     kind: Literal["scores", "dense scores", "values", "integers", "detections"]
+    tasks: tuple[str, ...] = ()
+    """What it was measured as, besides plain values."""
     broken: str | None = None
     """Why the output is wrong under any tolerance: it is missing, misshapen or not finite."""
     sqnr_db: float | None = None
     centred_db: float | None = None
-    """SQNR with the output's mean taken out of the signal, so that a constant offset earns nothing."""
+    """SQNR with only what varies between samples as the signal."""
     weakest_group_db: float | None = None
     """The lowest SQNR among groups of channels that differ widely in size, if there are such."""
     cosine: float | None = None
@@ -37,7 +53,15 @@ class OutputErrors(Report):
     score_kept: float | None = None
     top1: tuple[float, float] | None = None
     """With labels: FP32's accuracy and the candidate's."""
+    perplexity_rise: float | None = None
+    task_noise: float | None = None
+    """The error as its task weighs it, where that differs from the plain one."""
+    measures: tuple[Measure, ...] = ()
     failures: tuple[str, ...] = ()
+
+    @property
+    def excess(self) -> float:
+        return math.inf if self.broken else max((each.excess for each in self.measures), default=0.0)
 
     @property
     def noise(self) -> float:
@@ -65,12 +89,18 @@ class WorstSample(Report):
 class Verification(Report):
     method: Method = "simulated"
     samples: int
+    calibration_samples: int = 0
+    """How many more were run, which calibration had seen."""
+    stretched: tuple[str, ...] = ()
+    """The ends of the profiles that were run, on samples stretched to fit."""
     data: Origin
     """Whether the samples were kept out of calibration, were used for it, may have been, or were made up."""
     tolerance: str
     passed: bool | None
     """None where the tolerance is "none"."""
     failures: tuple[str, ...]
+    default_failures: tuple[str, ...] = ()
+    """What the default tolerance would fail, where another was asked for."""
     excess: float
     """About how many times more error there is than the tolerance allows."""
     outputs: dict[str, OutputErrors]
@@ -79,6 +109,14 @@ class Verification(Report):
     @property
     def noise(self) -> float:
         return sum(each.noise for each in self.outputs.values()) if self.outputs else math.inf
+
+    @property
+    def task_noise(self) -> float:
+        """As `noise`, with each error weighed by what it does to its task."""
+        own = (
+            each.noise if each.broken or each.task_noise is None else each.task_noise for each in self.outputs.values()
+        )
+        return sum(own) if self.outputs else math.inf
 
     @property
     def is_broken(self) -> bool:

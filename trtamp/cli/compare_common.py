@@ -26,6 +26,7 @@ def verdict_rows(verdict: Verification) -> list[tuple[str, str]]:
 
     outcome = "OUT OF TOLERANCE" if verdict.failures else "within tolerance"
     tolerance = "default; not enforced" if verdict.passed is None else verdict.tolerance
+    outcome += " but not the default one" * bool(verdict.default_failures and not verdict.failures)
     lines = [f"{outcome} ({tolerance}) on {counted(verdict.samples, 'sample')}", *output_rows(verdict)]
     return [(TITLES[verdict.method], line) for line in (*lines, *(f"Fails: {each}" for each in verdict.failures[:4]))]
 

@@ -10,7 +10,6 @@ from trtamp.artifacts.calibration import Calibration
 from trtamp.artifacts.shapes import Profile, SeenShapes, merge_shapes
 from trtamp.artifacts.verification import Origin
 from trtamp.data.samples import Samples
-from trtamp.errors import InputError
 from trtamp.options import CompileOptions
 from trtamp.verification.input_probe import InputProbe
 from trtamp.verification.tolerance import Tolerance
@@ -52,8 +51,6 @@ def split_data(
     dynamic = options.calibrator == "dynamic"
     real = tuple(filter(None, (data, held)))
     if not real:
-        if tolerance.enforced and not tolerance.is_default:
-            raise InputError("A tolerance can only be checked on real inputs. Give --data, or drop --tolerance.")
         # Made-up inputs lie outside the calibrated ranges, so they say nothing about quantizers or about a given plan.
         made_up = None if (quantized and not dynamic) or options.plan is not None else inputs.generate(profiles)
         return DataSplit((), None if stored and stored.ranges else made_up, None if quantized else made_up, "generated")

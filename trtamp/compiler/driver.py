@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from trtamp.artifacts.plan import Decision, Plan
 from trtamp.compiler.build import save_and_build
-from trtamp.compiler.early_exit import may_exit_early
 from trtamp.compiler.evaluator import Evaluator
+from trtamp.compiler.evidence import find_ceiling
 from trtamp.compiler.gpu_check import check_on_gpu, gpu_shortfall, slower_than_fp16
 from trtamp.compiler.outcome import Attempt, draft_of, shortfall
 from trtamp.compiler.ptq_stage import PtqResult, run_ptq
@@ -23,9 +23,10 @@ from trtamp.numerics import EIGHT_BIT
 from trtamp.options import CompileOptions
 from trtamp.planning.analysis import GraphAnalysis
 from trtamp.planning.check_plan import check_plan
-from trtamp.planning.planner import Fallbacks
+from trtamp.planning.planner import Fallbacks, Planner
 from trtamp.progress import Progress
 from trtamp.reporting.result import Draft
+from trtamp.verification.stretching import verified_profiles
 
 
 def compile_model(
@@ -34,55 +35,76 @@ def compile_model(
     """`output` may hold an earlier compile whose calibration serves."""
     setup = set_up(origin, Request.of(options), progress)
     if setup.replay:
-        ptq, attempt = None, replay(setup, setup.replay)
-    else:
-        ptq = run_ptq(setup, output)
-        attempt = search(setup, ptq)
-    return draft_of(setup, ptq, attempt)
+        return draft_of(None, replay(setup, setup.replay))
+    return draft_of(*search(setup, run_ptq(setup, output)))
 
 
 def replay(setup: Setup, given: Plan) -> Attempt:
     """Carry out a plan exactly. Nothing falls back."""
     plan = given.replace(profiles=setup.profiles, plugins=setup.plugins.kept)
-    check_plan(plan, GraphAnalysis(setup.model, {}))
+    check_plan(plan, GraphAnalysis(setup.model, {}, unsimulated=setup.unsimulated if setup.needs_proof else ()))
     evaluator = Evaluator(setup)
-    verification = evaluator.evaluate(plan, Split.VALIDATION) if setup.data_split.validation else None
-    return _carry_out(setup, evaluator, Choice(plan, verification, {}))
+    if setup.data_split.validation is None:
+        return _carry_out(setup, evaluator, Choice(plan, None, {}))
+    if ceiling := find_ceiling(setup, evaluator.validation.metrics):
+        ceiling.require_kept_by(plan)
+    return _carry_out(setup, evaluator, Choice(plan, evaluator.evaluate(plan, Split.ALL), {}))
 
 
-def search(setup: Setup, ptq: PtqResult) -> Attempt:
+def search(setup: Setup, ptq: PtqResult) -> tuple[PtqResult, Attempt]:
     """Find a plan within the tolerance, and again after each layer that TensorRT refuses or runs in float."""
-    evaluator = Evaluator(setup, may_exit_early(setup, ptq.calibration))
-    feedback = BuilderFeedback(ptq.planner)
+    evaluator, feedback = Evaluator(setup, ptq.outputs), BuilderFeedback(ptq.planner)
+    unproven, notes = _unproven(setup, ptq.planner, evaluator)
     while True:
-        choice = _choose(setup, ptq, evaluator, feedback.fallbacks)
+        ptq, choice = _choose(setup, ptq, evaluator, unproven | feedback.fallbacks)
         attempt = _carry_out(setup, evaluator, choice)
         if feedback.learn(choice.plan, attempt.built):
             continue
         if not (attempt.gpu and evaluator.make_room_for(attempt.gpu.verification, choice.verification)):
-            return replace(attempt, notes=(*attempt.notes, *_beside_fp16(setup, ptq, evaluator, attempt)))
+            return ptq, replace(attempt, notes=(*notes, *attempt.notes, *_beside_fp16(ptq, evaluator, attempt)))
 
 
-def _choose(setup: Setup, ptq: PtqResult, evaluator: Evaluator, given: Fallbacks) -> Choice:
+def _unproven(setup: Setup, planner: Planner, evaluator: Evaluator) -> tuple[dict[str, Decision], list[str]]:
+    """The fallbacks that the data's own weakness calls for, and a note that says what is needed."""
+    ceiling = find_ceiling(setup, evaluator.validation.metrics) if setup.data_split.validation else None
+    if ceiling is None:
+        return {}, []
+    fallbacks = ceiling.fallbacks(planner.analysis.signatures)
+    ceiling.require_kept_by(planner.plan(fallbacks))
+    return fallbacks, [f"{ceiling.advice}."]
+
+
+def _choose(setup: Setup, ptq: PtqResult, evaluator: Evaluator, given: Fallbacks) -> tuple[PtqResult, Choice]:
     if setup.data_split.validation is None:
-        return Choice(ptq.planner.plan(given), None, given)
+        return ptq, Choice(ptq.planner.plan(given), None, given)
+    trials = Trials(ptq.planner, evaluator, given)
+    if ptq.sparing_peaks and trials.run(Split.ALL).verification.passed is False:
+        # A layer's own error favours the thresholds that suit its background. Only the task can say which are right.
+        other = ptq.sparing_peaks()
+        rivals = [(ptq, trials), (other, Trials(other.planner, evaluator, given))]
+        ptq, trials = min(rivals, key=lambda each: each[1].run(Split.SEARCH).verification.task_noise)
+    ptq = replace(ptq, sparing_peaks=None)
     cost = MacCost(setup.macs, gives_up=setup.precision in EIGHT_BIT and setup.precision not in setup.request.shares)
-    return find_fallbacks(Trials(ptq.planner, evaluator, given), ptq.own_noise, cost, ptq.earlier_fallbacks)
+    return ptq, find_fallbacks(trials, ptq.own_noise, cost, ptq.earlier_fallbacks)
 
 
 def _carry_out(setup: Setup, evaluator: Evaluator, choice: Choice) -> Attempt:
     """Write the plan's model. Unless it has already failed, build it and run the engine."""
     missed = shortfall(setup, choice, None)
+    if choice.verification and choice.verification.passed:
+        setup = replace(
+            setup, profiles=verified_profiles(setup.profiles, setup.stretched, choice.verification.stretched)
+        )
     typed = stamped(evaluator.lowered(choice.plan), setup.precision)
     built = save_and_build(typed, None if missed else setup.build_job, setup.plugins, setup.progress)
-    gpu, notes = check_on_gpu(setup, built, evaluator.verifier(Split.VALIDATION) if choice.verification else None)
+    gpu, notes = check_on_gpu(setup, built, evaluator.validation if choice.verification else None)
     failure = missed or built.error or shortfall(setup, choice, built.engine) or gpu_shortfall(gpu)
-    return Attempt(choice, built, gpu, failure, tuple(notes))
+    return Attempt(setup, choice, built, gpu, failure, tuple(notes))
 
 
-def _beside_fp16(setup: Setup, ptq: PtqResult, evaluator: Evaluator, attempt: Attempt) -> list[str]:
+def _beside_fp16(ptq: PtqResult, evaluator: Evaluator, attempt: Attempt) -> list[str]:
     """With a GPU, a note if 8 bits gain no speed."""
-    choice = attempt.choice
+    setup, choice = attempt.setup, attempt.choice
     if attempt.failure or not attempt.gpu or all(each.type not in EIGHT_BIT for each in choice.plan.nodes.values()):
         return []
     plan = ptq.planner.plan(dict.fromkeys(choice.plan.nodes, Decision(type="fp16")) | dict(choice.fallbacks))

@@ -3,36 +3,57 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
 from functools import cached_property
 
 from trtamp.artifacts.plan import Plan
 from trtamp.artifacts.verification import Verification
-from trtamp.compiler.early_exit import AMPLE_MARGIN, VERIFIED, first_look
 from trtamp.compiler.search.trials import Split
 from trtamp.compiler.setup import Setup
+from trtamp.data.samples import Samples
+from trtamp.data.spool import Spool
 from trtamp.errors import InputError
 from trtamp.graph.model import Model
 from trtamp.graph.type_counts import has_quantizers
 from trtamp.lowering.lower import lower
+from trtamp.verification.chunks import chunked
 from trtamp.verification.emulate import without_quantizers
 from trtamp.verification.layerwise.error_jumps import jumps, tracer_for
-from trtamp.verification.verifier import Verifier
+from trtamp.verification.reference import Reference
+from trtamp.verification.simulator import SimulatorRunner
+from trtamp.verification.verifier import Observed, Verifier
 
-_SEARCH_SAMPLES = 64
-_SENSITIVITY_SAMPLES = 8
+_SAMPLES = {Split.SEARCH: 64, Split.SENSITIVITY: 8}
+_HARD_SAMPLES = 2
 _USUAL_OUTPUT_BYTES = 2**18
 _NEAR_MISS = 3.0
 _REROUNDED = 2.25  # rounding the same values anew doubles the squared difference
 
 
 class Evaluator:
-    def __init__(self, setup: Setup, early_exit: bool = False) -> None:
-        """With `early_exit`, a first plan that is far within tolerance on some of the validation set skips the rest."""
-        self._source, self._model, self._data = setup.source, setup.model, setup.data_split
-        self._tolerance, self._progress = setup.tolerance, setup.progress
-        self._engine_excess, self._early_exit = 1.0, early_exit
+    def __init__(self, setup: Setup, recorded: Spool | None = None) -> None:
+        """`recorded` has FP32's outputs on the calibration set."""
+        self._setup, self._recorded = setup, recorded
+        data = setup.data_split
+        self._calibration = data.calibration if data.origin == "held-out" else None
+        self._engine_excess = 1.0
         self._last: tuple[Plan, Model] | None = None
-        self._verifiers: dict[Split, Verifier] = {}
+        self._subsets: dict[Split, Verifier] = {}
+        self._hard: list[int] = []
+        """The positions of calibration samples on which a plan has failed."""
+
+    @cached_property
+    def validation(self) -> Verifier:
+        setup, data = self._setup, self._setup.data_split
+        assert data.validation is not None
+        reference = Reference.kept(setup.source, data.validation, setup.progress)
+        more = [self._rest] if self._calibration and self._rest.spool else []
+        return Verifier.of(reference, data.origin, setup.tolerance, data.labels, more=more)
+
+    @cached_property
+    def _rest(self) -> Reference:
+        assert self._calibration is not None
+        return Reference(self._setup.source, self._calibration, self._setup.progress, self._recorded)
 
     def make_room_for(self, engine: Verification | None, simulated: Verification | None) -> bool:
         """An engine's kernels may tip a narrow pass over the line. Then, once, plans must pass by that much more."""
@@ -46,15 +67,26 @@ class Evaluator:
     def lowered(self, plan: Plan) -> Model:
         if self._last is None or self._last[0] is not plan:
             self._last = None  # its weights are freed first
-            with self._progress.stage("lower"):
-                self._last = plan, lower(self._model, plan)
+            with self._setup.progress.stage("lower"):
+                self._last = plan, lower(self._setup.model, plan)
         return self._last[1]
 
+    def evaluate(self, plan: Plan, split: Split) -> Verification:
+        if split in _SAMPLES:
+            return self._adjusted(self._subset(split).verify(self.lowered(plan)))
+        with self.validation.simulator(self.lowered(plan)) as runner:
+            seen = self.validation.simulate(runner)
+            found = self._adjusted(self.validation.conclude(seen, "simulated"))
+            return self._on_everything(runner, seen, found) if split is Split.ALL and found.passed else found
+
     def suspects(self, plan: Plan, failed: Verification, split: Split) -> list[list[str]]:
-        samples = self.verifier(split).samples
-        worst = samples.at(each.position for each in failed.worst_samples[:1]) if failed.worst_samples else samples
-        with self._progress.stage("search"), contextlib.suppress(InputError):
-            tracer = tracer_for(self._model, plan, self.lowered(plan), [worst.one()])
+        samples = (self._subset(split) if split in _SAMPLES else self.validation).samples
+        if split is Split.ALL and self._calibration and self._hard:
+            samples = self._calibration.at(self._hard[:1])
+        elif failed.worst_samples:
+            samples = samples.at([failed.worst_samples[0].position])
+        with self._setup.progress.stage("search"), contextlib.suppress(InputError):
+            tracer = tracer_for(self._setup.model, plan, self.lowered(plan), [samples.one()])
             pairing = tracer.pairing
             return [
                 [node.name for each in (name, *pairing.before(name)) for node in pairing.reference_nodes(each)]
@@ -62,11 +94,50 @@ class Evaluator:
             ]
         return []
 
-    def evaluate(self, plan: Plan, split: Split) -> Verification:
-        if split is Split.VALIDATION and (found := self._first_look(plan)):
+    def _on_everything(self, runner: SimulatorRunner, seen: Observed, found: Verification) -> Verification:
+        """The validation set's figures stay. The checks are made again on all the samples together."""
+        setup = self._setup
+        unordered = {name for each in self.validation.metrics for name in each.unordered}
+        with setup.progress.stage("verify"):
+            results = [(case, case.shortfalls(runner, unordered)) for case in setup.stretched]
+        run = (case for case, own in results if not case.next_shapes or all(each.excess <= 1 for each in own))
+        found = found.replace(stretched=tuple(case.shapes for case in run))
+        readings = [each for case, own in results if not case.next_shapes for each in own]
+        if failures := tuple(each.complaint for each in readings if each.excess > 1):
+            return found.replace(passed=False, failures=failures, excess=max(each.excess for each in readings))
+        if self._calibration is None:
             return found
-        found = self.verifier(split).verify(self.lowered(plan))
-        if found.passed is False and self._tolerance.is_default and found.noise <= _REROUNDED * self._own_rounding:
+        rest = self.validation.on(self._rest, "verify", labelled=len(setup.data_split.real) == 1)
+        more = rest.simulate(runner)
+        whole = self._adjusted(self.validation.conclude(seen + more, "simulated"))
+        if not whole.passed:
+            self._note_hard(rest.only_measuring().conclude(more, "simulated"))
+        outputs = {
+            name: each.replace(**{key: getattr(whole.outputs[name], key) for key in ("broken", "measures", "failures")})
+            for name, each in found.outputs.items()
+            if name in whole.outputs
+        }
+        return whole.replace(
+            samples=found.samples,
+            calibration_samples=self._calibration.count,
+            stretched=found.stretched,
+            excess=max(found.excess, whole.excess),
+            outputs=outputs,
+            worst_samples=found.worst_samples,
+        )
+
+    def _note_hard(self, failed: Verification) -> None:
+        worst = [each.position for each in failed.worst_samples[:_HARD_SAMPLES]]
+        if not self._hard:  # the subsets are made again, once, to have them
+            self._subsets.clear()
+        self._hard = list(dict.fromkeys([*worst, *self._hard]))
+
+    def _adjusted(self, found: Verification) -> Verification:
+        if (
+            found.passed is False
+            and self._setup.tolerance.is_default
+            and found.noise <= _REROUNDED * self._own_rounding
+        ):
             outputs = {name: each.replace(failures=()) for name, each in found.outputs.items()}
             text = "the source's own rounding"
             return found.replace(passed=True, failures=(), excess=0.0, outputs=outputs, tolerance=text)
@@ -76,40 +147,39 @@ class Evaluator:
             )
         return found
 
-    def _first_look(self, plan: Plan) -> Verification | None:
-        data_split, early, self._early_exit = self._data, self._early_exit, False
-        if not (early and data_split.validation and data_split.validation.count >= 2 * VERIFIED):
-            return None
-        samples = first_look(data_split.validation, data_split.validation.count // 2)
-        verifier = Verifier(self._source, samples, data_split.origin, self._tolerance, None, self._progress)
-        found = verifier.verify(self.lowered(plan))
-        return found if found.excess * AMPLE_MARGIN <= 1 else None
-
     @cached_property
     def _own_rounding(self) -> float:
         """In a model with quantizers, the least change flips roundings. No plan can stay closer than they do."""
-        if not has_quantizers(self._model):
+        if not has_quantizers(self._setup.model):
             return -1.0
-        found = self.verifier(Split.VALIDATION).verify(without_quantizers(self._model))
+        found = self.validation.verify(without_quantizers(self._setup.model))
         return -1.0 if found.is_broken else found.noise
 
-    def verifier(self, split: Split) -> Verifier:
-        data = self._data
-        calibration = data.calibration if data.calibration and not data.calibration.generated else None
+    def _subset(self, split: Split) -> Verifier:
+        setup, data, validation = self._setup, self._setup.data_split, self.validation
         # Labels belong to the validation set, and a function may rely on seeing just that.
-        needs_validation = self._tolerance.check or (data.labels is not None and len(data.real) > 1)
-        if split is Split.SEARCH and (needs_validation or calibration is None):
-            split = Split.VALIDATION
-        if split not in self._verifiers:
-            assert data.validation is not None
-            samples, stage = data.validation, "verify"
-            if split is not Split.VALIDATION:  # large outputs hold more evidence each, and take long to compare
-                share = min(1.0, _USUAL_OUTPUT_BYTES / self.verifier(Split.VALIDATION).bytes_per_sample)
-                count = _SEARCH_SAMPLES if split is Split.SEARCH else _SENSITIVITY_SAMPLES
-                samples, stage = (calibration or samples).spread(round(count * max(share, 1 / 8))), "search"
-            self._verifiers[split] = (
-                Verifier.measuring(self._source, samples, self._progress, stage)
-                if split is Split.SENSITIVITY
-                else Verifier(self._source, samples, data.origin, self._tolerance, data.labels, self._progress, stage)
-            )
-        return self._verifiers[split]
+        needs_validation = setup.tolerance.check or (data.labels is not None and len(data.real) > 1)
+        if split is Split.SEARCH and (needs_validation or self._calibration is None):
+            return validation
+        if split not in self._subsets:
+            # Large outputs hold more evidence each, and take long to compare.
+            share = min(1.0, _USUAL_OUTPUT_BYTES * validation.samples.count / (validation.reference.nbytes + 1))
+            count = round(_SAMPLES[split] * max(share, 1 / 8))
+            samples = self._telling(self._rest if self._calibration else validation.reference, count)
+            reference = Reference.kept(setup.source, samples, setup.progress)
+            verifier = validation.on(reference, "search", labelled=split is Split.SEARCH)
+            self._subsets[split] = verifier if split is Split.SEARCH else verifier.only_measuring()
+        return self._subsets[split]
+
+    def _telling(self, reference: Reference, count: int) -> Samples:
+        """About `count` samples: those that have failed, and those that hold the most evidence for the task."""
+        positions = reference.samples.drawn(count).positions.tolist()
+        for metric in (each for each in self.validation.metrics if each.has_sparse_evidence and reference.spool):
+            chunks = chunked(((batch, outputs, outputs) for batch, outputs in reference), None)
+            interest = {
+                int(at): each
+                for chunk in chunks
+                for at, each in zip(chunk.positions, metric.interest(chunk), strict=True)
+            }
+            positions = heapq.nlargest(count, interest, key=interest.__getitem__)
+        return reference.samples.at([*self._hard[:_HARD_SAMPLES], *positions])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtamp.artifacts.calibration import Calibration
-from trtamp.artifacts.manifest import CALIBRATION, DataInfo, EngineInfo, GpuCheck
+from trtamp.artifacts.manifest import CALIBRATION, Batching, DataInfo, EngineInfo, GpuCheck
 from trtamp.artifacts.plan import Cause, Plan
 from trtamp.compiler.build import Built
 from trtamp.compiler.describe import describe
@@ -23,6 +23,7 @@ from trtamp.options import command_line
 from trtamp.ptq.stored import stored_calibration
 from trtamp.reporting.result import Draft
 from trtamp.runtime.engine_layers import run_in_float
+from trtamp.verification.batching import SHARED_SCALES
 
 _MOST_NOTES = 4
 
@@ -31,6 +32,8 @@ _MOST_NOTES = 4
 class Attempt:
     """One plan, carried as far as it went."""
 
+    setup: Setup
+    """With the profiles that the engine has."""
     choice: Choice
     built: Built
     gpu: GpuCheck | None
@@ -45,6 +48,8 @@ def shortfall(setup: Setup, choice: Choice, engine: EngineInfo | None) -> Tolera
         else:
             context = "Even with every node that is not pinned in FP32"
             advice = "Drop a pin or --io-type" if setup.request.pins or setup.options.io_type else "Check the model"
+            if any(each.dtype == "float64" for each in setup.model.tensors().values()):
+                advice = "TensorRT runs FP64 in FP32. Move that arithmetic out of the model"
         failures = "; ".join(choice.verification.failures[:3])
         return ToleranceError(
             f"{context}, the result is out of tolerance: {failures}. {advice}, or loosen --tolerance."
@@ -59,12 +64,16 @@ def shortfall(setup: Setup, choice: Choice, engine: EngineInfo | None) -> Tolera
     return None
 
 
-def draft_of(setup: Setup, ptq: PtqResult | None, attempt: Attempt) -> Draft:
-    plan, built = attempt.choice.plan, attempt.built
+def draft_of(ptq: PtqResult | None, attempt: Attempt) -> Draft:
+    setup, built, verification = attempt.setup, attempt.built, attempt.choice.verification
+    plan = attempt.choice.plan.replace(profiles=setup.profiles)
+    proven = bool(verification and verification.passed and verification.data != "generated")
+    earlier = bool(setup.replay and not verification and not setup.needs_proof and plan.types != {"fp32"})
+    plan = plan.replace(verified=plan.fingerprint if proven or earlier else None)
     calibration, refinement = (ptq.calibration, ptq.refinement) if ptq else (_calibration_beside_the_plan(setup), None)
     figures = illustrate(setup, built.typed, plan, calibration, refinement)
     types, shares = Counter(each.type for each in plan.nodes.values()), _shares(plan, setup.macs, built.engine)
-    notes = [*setup.notes, *(ptq.notes if ptq else ()), *attempt.notes, *_plan_notes(setup, attempt, shares)]
+    notes = [*_plan_notes(setup, attempt, shares), *attempt.notes, *setup.notes, *(ptq.notes if ptq else ())]
     manifest = describe(setup.origin, setup.source, built.typed, setup.profiles, built.engine, setup.progress).replace(
         precision=plan.precision,
         calibration=calibration
@@ -77,13 +86,27 @@ def draft_of(setup: Setup, ptq: PtqResult | None, attempt: Attempt) -> Draft:
         node_types={kind: types[kind] for kind in reversed(PRECISIONS) if types[kind]},
         multiply_adds=shares,
         widened=tuple(name for name in plan.nodes if name in attempt.choice.fallbacks),
-        verification=attempt.choice.verification,
+        verification=verification,
+        verified_earlier=earlier,
+        batching=_batching(setup, plan),
         ran_on_gpu=attempt.gpu is not None,
         gpu=attempt.gpu,
         command=command_line("compile", setup.origin, setup.options),
         notes=tuple(dict.fromkeys(notes)),
     )
     return Draft(built.scratch, manifest, attempt.failure, plan, calibration, refinement, figures)
+
+
+def _batching(setup: Setup, plan: Plan) -> Batching | None:
+    """The source's, unless the plan adds scales that are measured over a whole batch."""
+    quantized = ((node, plan.nodes[node.name]) for node in setup.model.nodes() if node.name in plan.nodes)
+    measured = any(
+        each.scale is None and node.constant(each.input) is None
+        for node, decision in quantized
+        for each in decision.quantizers
+        if decision.is_quantized
+    )
+    return SHARED_SCALES if measured and setup.batching == Batching() else setup.batching
 
 
 def _plan_notes(setup: Setup, attempt: Attempt, shares: Mapping[str, float]) -> list[str]:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from trtamp.artifacts.calibration import Calibration
+import numpy as np
+
+from trtamp.artifacts.calibration import Calibration, Ranges
 from trtamp.artifacts.manifest import Recipe
-from trtamp.artifacts.plan import Plan
+from trtamp.artifacts.plan import Plan, WeightEdit
 from trtamp.artifacts.refinement import RefinementFindings
 from trtamp.compiler.cache import find_earlier, recipe_of
-from trtamp.compiler.early_exit import OBSERVED, first_look, has_ample_room, is_worth_screening
 from trtamp.compiler.search.sensitivity import input_noise
 from trtamp.compiler.setup import Setup
+from trtamp.data.samples import read_samples
+from trtamp.data.spool import Spool
 from trtamp.errors import InputError
 from trtamp.files import PathLike
 from trtamp.graph.pins import resolve_pins
@@ -23,7 +27,9 @@ from trtamp.planning.policy import Policy
 from trtamp.planning.qdq.assign import QdqAssigner
 from trtamp.planning.qdq.sites import Sites, tensors_to_quantize
 from trtamp.ptq.collect import choose_scales, collect
-from trtamp.ptq.observe import Collector
+from trtamp.ptq.observe import Collector, observe
+from trtamp.verification.emulate import reference_model
+from trtamp.verification.reference import Recording
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,11 @@ class PtqResult:
     refinement: RefinementFindings | None
     recipe: Recipe | None
     earlier_fallbacks: Fallbacks
+    outputs: Spool | None
+    """FP32's on the calibration set, if they were kept."""
     notes: tuple[str, ...]
+    sparing_peaks: Callable[[], PtqResult] | None = None
+    """Refines again, with thresholds that clip far less."""
 
     def own_noise(self) -> dict[str, float]:
         """Each layer's own error when it is quantized, as a share of its signal."""
@@ -43,6 +53,10 @@ class PtqResult:
         return {
             node.name: measured.get(node.name) or input_noise(each, self.calibration) for node, each in layers.items()
         }
+
+
+Refiner = Callable[[bool], tuple[dict[WeightEdit, np.ndarray], RefinementFindings]]
+"""Given whether to spare rare peaks."""
 
 
 def run_ptq(setup: Setup, output: PathLike | None) -> PtqResult:
@@ -62,44 +76,53 @@ def run_ptq(setup: Setup, output: PathLike | None) -> PtqResult:
     policy = Policy("O0") if setup.already_typed and request.policy == Policy() else request.policy
     sites = Sites(model, setup.precision, options.placement, options.granularity == "channel", setup.macs)
     resolve_pins(model, request.pins)  # a mistyped pin must not wait for the calibration
-    recipe, calibration = recipe_of(setup), setup.stored
+    recipe = recipe_of(setup)
+    # A rewritten quantizer flips roundings, so only the source itself can be the reference of a model that has any.
+    recording = Recording() if setup.tolerance.enforced and not has_quantizers(model) else None
     with setup.progress.stage("load"):
         earlier = find_earlier(setup, recipe, output)
+    calibration, refiner = (earlier.calibration, None) if earlier else _calibrated(setup, sites, policy, recording)
     if earlier:
-        recipe, calibration, refinement = earlier.recipe, earlier.calibration, earlier.refinement
-        blank = blank.replace(
-            **{name: getattr(earlier.plan, name) for name in ("edits", "edit_values", "edits_digest")}
-        )
         notes.append("The calibration is that of the earlier compile of this model on this data.")
-    else:
-        recipe = None if setup.stored else recipe
-        calibration, refinement, blank = _calibrated(setup, sites, policy, blank)
-    thresholds = {name: scale * INT8_MAX for name, scale in calibration.scales.items()} if calibration else {}
-    thresholds |= refinement.thresholds if refinement else {}
     samples = setup.data_split.calibration
     real = not samples.generated if samples else bool(calibration and calibration.ranges)
-    if not real and setup.precision != "fp32":
+    if not real and setup.needs_proof:
         notes.append(
             "No real data was seen in calibration, so 16-bit types follow cautious rules. Give --data to measure them."
         )
     with setup.progress.stage("plan"):
-        analysis = GraphAnalysis(model, calibration.ranges if calibration else {}, cautious=not real)
-        with_factors = {edit.node for edit in blank.edits if edit.role == "factors"}
-        quantization = QdqAssigner(sites, thresholds, with_factors, request.dynamic)
-        planner = Planner(analysis, blank, policy, request.pins, quantization)
-    return PtqResult(
-        planner,
-        calibration if real else setup.stored,
-        refinement,
-        recipe,
-        earlier.fallbacks if earlier else {},
-        tuple(notes),
-    )
+        ranges = _with_stretched(setup, calibration.ranges) if calibration else {}
+        analysis = GraphAnalysis(model, ranges, not real, setup.unsimulated)
+
+    def result(edits: dict[WeightEdit, np.ndarray], refinement: RefinementFindings | None) -> PtqResult:
+        thresholds = {name: scale * INT8_MAX for name, scale in calibration.scales.items()} if calibration else {}
+        thresholds |= refinement.thresholds if refinement else {}
+        with setup.progress.stage("plan"):
+            with_factors = {edit.node for edit in edits if edit.role == "factors"}
+            assigner = QdqAssigner(sites, thresholds, with_factors, request.dynamic)
+            planner = Planner(analysis, blank.with_edits(edits), policy, request.pins, assigner)
+        return PtqResult(
+            planner,
+            calibration if real else setup.stored,
+            refinement,
+            earlier.recipe if earlier else None if setup.stored else recipe,
+            earlier.fallbacks if earlier else {},
+            recording.spool if recording and recording.spool and recording.spool.nbytes else None,
+            tuple(notes),
+        )
+
+    if earlier:
+        return result(dict(zip(earlier.plan.edits, earlier.plan.edit_values, strict=True)), earlier.refinement)
+    if refiner is None:
+        return result({}, None)
+    to = FORMATS[setup.precision]
+    clips = not (to.is_floating or to.weights_only)
+    return replace(result(*refiner(False)), sparing_peaks=(lambda: result(*refiner(True))) if clips else None)
 
 
 def _calibrated(
-    setup: Setup, sites: Sites, policy: Policy, blank: Plan
-) -> tuple[Calibration | None, RefinementFindings | None, Plan]:
+    setup: Setup, sites: Sites, policy: Policy, recording: Recording | None
+) -> tuple[Calibration | None, Refiner | None]:
     """Stored scales are kept. Where they came without ranges, as in a TensorRT cache, the samples add those."""
     options, model, stored, progress = setup.options, setup.model, setup.stored, setup.progress
     request = setup.request
@@ -109,20 +132,16 @@ def _calibrated(
     if collector and stored:
         raise InputError("A collector and a stored calibration both give the scales. Drop one of them.")
     quantizes = not (has_quantizers(model) or request.dynamic) and not QUANTIZED.keys().isdisjoint(request.types)
-    if samples and not (quantizes or stored) and is_worth_screening(samples, sum(setup.macs.values())):
-        calibration = collect(model, first_look(samples, max(OBSERVED, samples.count // 12)), [], None, progress)
-        if has_ample_room(calibration.ranges):
-            return calibration, None, blank
     if samples:
         counted = tensors_to_quantize(model, options.placement, request.pins) if quantizes else []
         if sites.is_on and sites.per_channel and not stored and calibrator in (None, "auto"):
             with progress.stage("load"):
                 from trtamp.ptq.layer_inputs import Recorder  # these load Numba
-                from trtamp.ptq.refine import Task, refine
+                from trtamp.ptq.refine import RARE_PEAKS, Task, refine
 
             task = Task.of(sites, request.pins, policy.deny)
             recorder = Recorder(task.layers, task.shortcuts, samples.positions)
-        calibration = collect(model, samples, counted, collector, progress, recorder.add if task else None)
+        calibration = collect(model, samples, counted, collector, progress, recorder.add if task else None, recording)
         if stored:
             calibration = calibration.replace(method=stored.method, scales=stored.scales)
     if calibration and quantizes and not CALIBRATED.isdisjoint(request.types):
@@ -132,13 +151,26 @@ def _calibrated(
             )
         unclipped = (
             sites.is_on
-            and FORMATS[blank.precision].is_floating
+            and FORMATS[setup.precision].is_floating
             and calibrator is None
             and calibration.method in ("none", "auto")
         )
         calibration = choose_scales(calibration, "max" if unclipped else calibrator, options.percentile, progress)
     if task is None:
-        return calibration, None, blank
-    with progress.stage("refine", len(task.layers), "layer") as advance:
-        refined = refine(task, recorder, advance)
-    return calibration, refined.findings, blank.with_edits(refined.edits)
+        return calibration, None
+
+    def refiner(sparing_peaks: bool) -> tuple[dict[WeightEdit, np.ndarray], RefinementFindings]:
+        with progress.stage("refine", len(task.layers), "layer") as advance:
+            refined = refine(replace(task, clipping=RARE_PEAKS) if sparing_peaks else task, recorder, advance)
+        return refined.edits, refined.findings
+
+    return calibration, refiner
+
+
+def _with_stretched(setup: Setup, ranges: Ranges) -> Ranges:
+    """A sum along an axis grows with it, so the profiles' largest sizes count too."""
+    feeds = [{name: each[None] for name, each in case.feed.items()} for case in setup.stretched if case.is_larger]
+    for feed in feeds if ranges else ():
+        more = observe(reference_model(setup.model), read_samples(feed, setup.model.inputs), list(ranges)).ranges
+        ranges = {name: span.union(more.get(name, span)) for name, span in ranges.items()}
+    return ranges

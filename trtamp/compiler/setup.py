@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from trtamp.artifacts.calibration import Calibration
+from trtamp.artifacts.manifest import Batching
 from trtamp.artifacts.plan import Plan
 from trtamp.artifacts.shapes import Profile
 from trtamp.compiler.data_split import DataSplit, split_data
+from trtamp.compiler.evidence import require_data, require_enough, was_verified
 from trtamp.compiler.plugins import Plugins, find_plugins
 from trtamp.compiler.request import Request
 from trtamp.data.profiles import check_profiles, parse_profiles, require_profiles, separate_dimensions, shape_values
@@ -19,16 +22,19 @@ from trtamp.graph.macs import count_macs
 from trtamp.graph.model import Model
 from trtamp.graph.subgraph import cut_at
 from trtamp.graph.type_counts import has_quantizers
-from trtamp.numerics import CALIBRATED, FP32, QUANTIZED, Precision, amp_cast
+from trtamp.numerics import CALIBRATED, DTYPES, FP32, QUANTIZED, Precision, amp_cast
 from trtamp.options import CompileOptions
 from trtamp.passes.context import Context
 from trtamp.passes.standard import prepare_graph
+from trtamp.planning.policy import Policy
 from trtamp.progress import Progress
 from trtamp.ptq.stored import stored_calibration
 from trtamp.runtime.builder import BuildJob
 from trtamp.runtime.targets import JETSON_OPSET, Target, choose_target, is_jetson, require_types
-from trtamp.verification.emulate import reference_model, simulated_outputs
+from trtamp.verification.batching import examine_batching
+from trtamp.verification.emulate import reference_model, simulated_outputs, unsimulated_nodes
 from trtamp.verification.input_probe import InputProbe
+from trtamp.verification.stretching import Stretched, stretch
 from trtamp.verification.tolerance import Tolerance, parse_tolerance
 
 PRECISION_STAMP = "trtamp.precision"
@@ -41,6 +47,9 @@ class Setup:
     request: Request
     replay: Plan | None
     precision: Precision
+    types: Collection[Precision]
+    needs_proof: bool
+    """False if no type changes, or the plan has been verified before."""
     target: Target | None
     plugins: Plugins
     source: Model
@@ -51,6 +60,8 @@ class Setup:
     tolerance: Tolerance
     data_split: DataSplit
     profiles: tuple[Profile, ...]
+    stretched: Sequence[Stretched]
+    batching: Batching | None
     macs: Mapping[str, float]
     """By node."""
     notes: tuple[str, ...]
@@ -59,6 +70,11 @@ class Setup:
     @property
     def options(self) -> CompileOptions:
         return self.request.options
+
+    @cached_property
+    def unsimulated(self) -> frozenset[str]:
+        """The nodes that must keep their source types."""
+        return unsimulated_nodes(self.model) if self.tolerance.enforced else frozenset()
 
     @property
     def build_job(self) -> BuildJob | None:
@@ -80,15 +96,25 @@ def set_up(origin: ModelSource, request: Request, progress: Progress) -> Setup:
     plugins = find_plugins(options, options.plugins or bool(replay and replay.plugins), target, progress)
     with progress.stage("load"):
         source, stored = _loaded(origin, request, replay, types)
-        tolerance = parse_tolerance(options.tolerance, precision, simulated_outputs(source))
+        tolerance = parse_tolerance(options, precision, simulated_outputs(source))
     notes = [*plugins.notes, *(target.notes if target else ()), *_caveats(source)]
+    typed = any((each.key, each.value) == (PRECISION_STAMP, precision) for each in source.header.metadata_props)
+    given = parse_profiles(options.shapes, source.inputs) or list(replay.profiles if replay else ())
+    check_profiles(given, source.inputs)
+    needs_proof = _needs_proof(request, replay and replay.replace(profiles=tuple(given)), typed)
+    require_data(options, tolerance, needs_proof)
     with progress.stage("read data"):
         inputs = InputProbe(source, options)
-        given = parse_profiles(options.shapes, source.inputs) or list(replay.profiles if replay else ())
-        check_profiles(given, source.inputs)
         quantizes = not QUANTIZED.keys().isdisjoint(types) and not has_quantizers(source)
         data_split = split_data(options, inputs, stored, tolerance, given, quantizes)
+        if data_split.real and needs_proof and tolerance.has_default_checks:
+            require_enough(data_split)
         profiles = inputs.profiles(given, data_split.shapes(stored), data_split.validation)
+        batching = examine_batching(source, data_split.validation or inputs.generate(profiles))
+        stretched, unrun = (
+            _stretched(inputs, data_split, profiles, bool(given), batching) if tolerance.enforced else ([], [])
+        )
+        notes += unrun
         del inputs  # and its session
     if target:
         require_profiles(source, profiles)
@@ -96,7 +122,6 @@ def set_up(origin: ModelSource, request: Request, progress: Progress) -> Setup:
         source.inputs, profiles, [s for each in data_split.real for s in each.feed_shapes]
     ):
         notes.append(f"Input dimensions named {listed(renamed)} differ in size, so they now have names of their own.")
-    typed = any((each.key, each.value) == (PRECISION_STAMP, precision) for each in source.header.metadata_props)
     with progress.stage("clean up"):
         model, more = (source.copy(), []) if typed else _prepared(source, request, replay, types, plugins.kept)
     with progress.stage("plan"):
@@ -108,6 +133,10 @@ def set_up(origin: ModelSource, request: Request, progress: Progress) -> Setup:
         request=request,
         replay=replay,
         precision=precision,
+        types=types,
+        needs_proof=needs_proof,
+        stretched=stretched,
+        batching=batching,
         target=target,
         plugins=plugins,
         source=source,
@@ -120,6 +149,28 @@ def set_up(origin: ModelSource, request: Request, progress: Progress) -> Setup:
         macs=macs,
         notes=(*notes, *more),
         progress=progress,
+    )
+
+
+def _needs_proof(request: Request, replay: Plan | None, already_typed: bool) -> bool:
+    options = request.options
+    if replay:
+        narrows = replay.types != {"fp32"} or replay.io_type not in (None, "fp32")
+        return narrows and not was_verified(replay, options.plan)
+    policy = request.policy
+    as_it_is = (policy.level == "O0" and request.narrowest in DTYPES) or (already_typed and policy == Policy())
+    asked = {options.io_type or "fp32", *(pin.type for pin in request.pins), "fp32" if as_it_is else request.narrowest}
+    return asked != {"fp32"}
+
+
+def _stretched(
+    inputs: InputProbe, data: DataSplit, profiles: Sequence[Profile], given: bool, batching: Batching | None
+) -> tuple[list[Stretched], list[str]]:
+    if not (data.real and data.validation):
+        return [], []
+    # Across a batch, a sum grows as it does along any other axis.
+    return stretch(
+        inputs, data.validation, profiles, given, rows_meet=bool(batching and batching.mixing and data.validation.joins)
     )
 
 
@@ -152,7 +203,10 @@ def _caveats(source: Model) -> list[str]:
             f"{listed(doubles, 3)} stay in FP64, which is never narrowed. TensorRT has no FP64 and runs them in FP32."
         )
     if opaque := sorted(source.opaque.intersection(node.kind for node in source.nodes())):
-        notes.append(f"ONNX Runtime has no {listed(opaque)}, so nothing from there on is calibrated or verified.")
+        notes.append(
+            f"ONNX Runtime has no {listed(opaque)}, so nothing from there on is calibrated or verified, and it "
+            "keeps its types. Give --ort-library to change that."
+        )
     return notes
 
 

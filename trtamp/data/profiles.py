@@ -22,6 +22,7 @@ DEFAULT_BATCHES = (1, 8, 32)
 
 _SHAPE = r"(?:scalar|\d{1,9}(?:\s*[xX\u00d7]\s*\d{1,9})*)"
 _MOST_SHAPE_VALUES = 8
+_SIZES_TRIED = 10
 Axis = tuple[str, int]
 
 
@@ -80,13 +81,14 @@ def default_profile(
     feed: Feed | None,
     accepts: Callable[[Feed], bool],
     batches: tuple[int, int, int],
-) -> Profile:
+) -> tuple[Profile, bool]:
     """The batch axis gets `batches`. Another axis runs from the least that the model accepts to the most seen.
 
     `feed` is one sample to try sizes with. An input is left out if it has a free axis whose sizes are unknown.
+    Also returns whether the model refuses sizes between those seen.
     """
     batched = batched_inputs(inputs)
-    smallest = _smallest_sizes(inputs, batched, seen, feed, accepts) if feed and seen else {}
+    smallest, gaps = _smallest_sizes(inputs, batched, seen, feed, accepts) if feed and seen else ({}, False)
     profile = {}
     for variable in filter(is_dynamic, inputs):
         name = variable.name
@@ -105,7 +107,7 @@ def default_profile(
             sizes[0] = batches
         if sizes and all(isinstance(most, int) for _, _, most in sizes):
             profile[name] = ShapeRange(**dict(zip(("min", "opt", "max"), zip(*sizes, strict=True), strict=True)))
-    return profile
+    return profile, gaps
 
 
 def resized(feed: Feed, sizes: Mapping[Axis, int]) -> Feed:
@@ -145,7 +147,7 @@ def _smallest_sizes(
     seen: SeenShapes,
     feed: Feed,
     accepts: Callable[[Feed], bool],
-) -> dict[Axis, int]:
+) -> tuple[dict[Axis, int], bool]:
     # Axes that were always as long as each other may have to be, so they shrink together.
     groups: dict[tuple[int, int], list[Axis]] = {}
     for variable in inputs:
@@ -157,7 +159,25 @@ def _smallest_sizes(
     found = {axis: least for (least, _), axes in groups.items() for axis in axes}
     for axes in [*groups.values()] * (1 + (len(groups) > 1)):  # one group may have held another back
         found.update(dict.fromkeys(axes, _least_accepted(found, axes, feed, accepts)))
-    return found
+    # A network that halves its input and joins it again takes only some sizes above its least.
+    gaps = False
+    for (least, most), axes in groups.items():
+        if not _accepts_all_between(found[axes[0]], most, found, axes, feed, accepts):
+            gaps |= not _accepts_all_between(least, most, found, axes, feed, accepts)
+            found.update(dict.fromkeys(axes, least))
+    return found, gaps
+
+
+def _accepts_all_between(
+    low: int, high: int, sizes: dict[Axis, int], axes: list[Axis], feed: Feed, accepts: Callable[[Feed], bool]
+) -> bool:
+    """Judged by a few sizes, most of them small, with different remainders."""
+    tried = {
+        low + 1,
+        high - 1,
+        *(int(each) + index for index, each in enumerate(np.geomspace(low, high, _SIZES_TRIED))),
+    }
+    return all(accepts(resized(feed, sizes | dict.fromkeys(axes, size))) for size in sorted(tried) if low < size < high)
 
 
 def _least_accepted(sizes: dict[Axis, int], axes: list[Axis], feed: Feed, accepts: Callable[[Feed], bool]) -> int:
@@ -197,3 +217,7 @@ def shape_values(model: Model, sets: Iterable[Samples]) -> dict[str, ShapeValues
     rows = [{name: batch.feed[name].ravel() for name in small} for samples in sets if small for batch in samples]
     columns = {name: np.stack([row[name] for row in rows]) for name in small if rows}
     return {name: (each.min(0).tolist(), each[0].tolist(), each.max(0).tolist()) for name, each in columns.items()}
+
+
+def with_batch(feed: Feed, batched: set[str], size: int) -> Feed:
+    return resized(feed, {(name, 0): size for name in batched})

@@ -66,6 +66,11 @@ class Samples:
         return int(self.sizes[self.chosen].sum())
 
     @property
+    def distinct(self) -> int:
+        """How many samples there are, with copies counted once."""
+        return int(self.sizes[self.chosen][np.unique(self.hashes[self.chosen], return_index=True)[1]].sum())
+
+    @property
     def positions(self) -> np.ndarray:
         return self._placed(np.flatnonzero(self.chosen.repeat(self.sizes)))
 
@@ -100,11 +105,21 @@ class Samples:
         units = np.flatnonzero(self.chosen).repeat(self.sizes[self.chosen])
         return self._only(units[np.isin(self.positions, list(positions))])
 
-    def split(self) -> tuple[Samples, Samples]:
-        """Three quarters to calibrate on and one to verify on. A single unit has to serve for both."""
+    def drawn(self, count: int) -> Samples:
+        """About `count` distinct samples, by their fingerprints: at random, and the same in any order of the data."""
         units = np.flatnonzero(self.chosen)
-        held = units[3::4] if len(units) > 3 else units[-1:]
-        return self._only(np.setdiff1d(units, held) if len(units) > 1 else units), self._only(held)
+        distinct = units[np.unique(self.hashes[units], return_index=True)[1]]
+        return self._only(distinct[: max(1, -(-count * len(units) // self.count))])
+
+    def split(self) -> tuple[Samples, Samples]:
+        """Three quarters to calibrate on and one to validate on, by their fingerprints.
+
+        Copies of a sample stay together. If there is only one, it has to serve for both.
+        """
+        units = np.flatnonzero(self.chosen)
+        distinct = np.unique(self.hashes[units])
+        held = np.isin(self.hashes[units], distinct[3::4] if len(distinct) > 3 else distinct[-1:])
+        return self._only(units[~held] if len(distinct) > 1 else units), self._only(units[held])
 
     def overlaps(self, other: Samples) -> bool:
         return bool(np.isin(self.hashes[self.chosen], other.hashes[other.chosen]).all())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,6 +23,8 @@ CAUTIOUS_HEADROOM = 16.0
 SMALLEST_PEAK = 4 * FP16_MIN_NORMAL
 """With a lower peak, most of a tensor's values are subnormal in FP16 and lose bits."""
 
+UNSIMULATED = "it cannot be verified, since it lies behind an operator that cannot be simulated"
+
 _LOOSENESS = 256.0  # how far a bound may be above the real peak
 
 
@@ -31,6 +34,8 @@ class GraphAnalysis:
     measured: Ranges
     cautious: bool = False
     """No real data was seen."""
+    unsimulated: Container[str] = ()
+    """Nodes that keep their source types, because no simulation could check them."""
 
     @cached_property
     def signatures(self) -> dict[Node, Signature]:
@@ -108,6 +113,8 @@ class GraphAnalysis:
             return None
         if node.is_custom:
             return "a custom operator keeps its types"
+        if node.name in self.unsimulated:
+            return UNSIMULATED
         if not signature.inputs or operator_of(node).op_class is OpClass.FIXED:
             return "its types are fixed by the model"
         if wanted not in signature.allowed:

@@ -10,7 +10,7 @@ from trtamp.graph.model import KEEP_MARK, Node
 from trtamp.graph.pins import Pin, resolve_pins
 from trtamp.graph.type_counts import quantized_type
 from trtamp.numerics import DTYPES, FloatType
-from trtamp.planning.analysis import GraphAnalysis
+from trtamp.planning.analysis import UNSIMULATED, GraphAnalysis
 from trtamp.planning.fp16.bf16_clip import saturate_extremes
 from trtamp.planning.fp16.op_list_policy import ListPolicy
 from trtamp.planning.fp16.range_policy import MeasuredPolicy
@@ -36,7 +36,7 @@ class Planner:
             self._rules = MeasuredPolicy(analysis, self._low)
         elif self._low != "fp32" and policy.level != "O0":
             self._rules = ListPolicy(analysis, self._low, policy, narrow_inputs=blank.io_type == self._low)
-        denied = {node for node in analysis.signatures if node.kind in policy.deny}
+        denied = {node for node in analysis.signatures if node.kind in policy.deny or node.name in analysis.unsimulated}
         self._barred = denied.union(self._rules.exact if self._rules else ())
 
     def plan(self, fallbacks: Fallbacks | None = None) -> Plan:
@@ -84,7 +84,7 @@ class Planner:
     def _obstacle(self, node: Node, pin: Pin) -> str | None:
         decision = Decision(type=pin.type)
         if decision.is_quantized:
-            return self.assigner.obstacle(node, pin.type)
+            return UNSIMULATED if node.name in self.analysis.unsimulated else self.assigner.obstacle(node, pin.type)
         if quantized_type(node) and pin.option != KEEP_MARK:  # a mark sets the type of its sums
             return "the model's own Q/DQ nodes quantize it"
         return self.analysis.obstacle(node, decision.computes_in)

@@ -57,6 +57,8 @@ class TrtampArgs(BaseRunnerArgs):
             loader = self.arg_groups[DataLoaderArgs]
             if "data" not in options and not loader.is_using_random_data():  # scales never come from invented inputs
                 options["data"] = loader.add_to_script(script)
+            if "data" not in options:  # Polygraphy makes the comparison, on its own inputs
+                options.setdefault("tolerance", "none")
             model = script.add_loader(
                 make_invocable("CompiledModel", source, engine=not simulate, **options), "compiled"
             )

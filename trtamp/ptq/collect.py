@@ -15,6 +15,7 @@ from trtamp.progress import Progress
 from trtamp.ptq.observe import Collector, Listener, observe
 from trtamp.ptq.scales import check_calibrator, scales_from_ranges, with_scales
 from trtamp.verification.emulate import reference_model
+from trtamp.verification.reference import Recording
 
 Calibrator = str | Collector | None
 
@@ -33,6 +34,7 @@ def collect(
     collector: Collector | None,
     progress: Progress,
     listener: Listener | None = None,
+    recording: Recording | None = None,
 ) -> Calibration:
     """The ranges that planning needs, and histograms of `counted`. It has scales only if a collector chose them."""
     if counted:
@@ -44,7 +46,7 @@ def collect(
         collector.start(list(counted))
     with progress.stage("observe", samples.count) as advance:
         seen = observe(
-            reference_model(model), samples, tensors_to_measure(model), counted, collector, advance, listener
+            reference_model(model), samples, tensors_to_measure(model), counted, collector, advance, listener, recording
         )
     ranges = seen.ranges
     if doubts := GraphAnalysis(model, ranges).in_doubt():

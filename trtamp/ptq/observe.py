@@ -18,6 +18,7 @@ from trtamp.graph.probes import Readings, attach_probes
 from trtamp.numerics import FP32, amp_cast
 from trtamp.parallel import in_parallel
 from trtamp.progress import Advance
+from trtamp.verification.reference import Recording
 
 Listener = Callable[[str, np.ndarray, np.ndarray], None]
 """Sees a counted tensor's name, one batch of it and that batch's positions in the data, from any thread."""
@@ -52,15 +53,19 @@ def observe(
     collector: Collector | None = None,
     advance: Advance = lambda count: None,
     listener: Listener | None = None,
+    recording: Recording | None = None,
 ) -> Observation:
     """Find the range of each tensor in `ranged`, and the range and histogram of each in `counted`.
 
     `model` is all FP32, and is used up. Ranges are reduced inside the graph, so only counted tensors leave it.
+    `recording` gets the model's own outputs.
     """
     tensors = model.tensors()
     counted = [name for name in counted if name in tensors]  # the rest lie past an operator that cannot be run
     makers = {name: producer(tensors[name]) for name in counted}
     computed = [name for name, maker in makers.items() if maker]
+    answers = [each.name for each in model.outputs] if recording else []
+    computed = list(dict.fromkeys([*computed, *answers]))
     model.graph.outputs = [tensors[name] for name in computed]
     # A mask may hold infinities. It then gets no histogram, which is an error only where a layer reads it.
     optional = {name for name in counted if not any(map(is_heavy, tensors[name].outputs))}
@@ -91,7 +96,11 @@ def observe(
                 )
             if listener:
                 listener(name, arrays[name], batch.positions)
-        return len(batch.positions), results[-1] if keys else None, arrays if collector else {}
+        return (
+            len(batch.positions),
+            results[-1] if keys else None,
+            arrays if collector else {name: arrays[name] for name in answers},
+        )
 
     largest = np.full(len(keys), -np.inf, FP32)
     for size, readings, arrays in in_parallel(run, samples, session.workers if session else 1):
@@ -100,6 +109,8 @@ def observe(
         for name, maker in makers.items():
             if collector:
                 collector.collect(name, maker.op if maker else "", arrays[name])
+        if recording:
+            recording.add({name: arrays[name] for name in answers})
         advance(size)
     tallies = {name: tally for name, tally in tallies.items() if name not in unbounded}
     ranges = _ranges(keys, largest) | {name: tally.range for name, tally in tallies.items()}

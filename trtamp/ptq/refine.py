@@ -33,6 +33,8 @@ from trtamp.ptq.smoothing import (
 from trtamp.ptq.smoothing_regions import Region, find_region, folded, fuses_a_factor, with_columns_scaled
 
 _USUAL_PEAKS = (2.0**-8, 2.0**13)  # outside these, the recorded magnitudes or FP16's range leave no room
+RARE_PEAKS = 64.0
+"""A weight for clipping where the answer lies in rare peaks. They clip in many channels at once, and all one way."""
 FLOAT_HEADROOM = 1.5
 """A floating format's error is relative, so room for unseen peaks costs almost nothing."""
 
@@ -46,6 +48,8 @@ class Task:
     """Nodes whose weights and inputs must stay as they are."""
     shortcuts: Mapping[str, WeightedLayer]
     """Tensors that only an Add reads in INT8, each with the Conv that makes it."""
+    clipping: float = 1.0
+    """How many times more an error from clipping counts than one from rounding."""
 
     @classmethod
     def of(cls, sites: Sites, pins: Sequence[Pin], denied: Container[str]) -> Task:
@@ -142,7 +146,10 @@ class _Refiner:
             if name in self._factors:  # otherwise its calibrated scale still holds
                 readers[name] = [
                     Reader.of(
-                        name, recorder.magnitudes(name, maker.channel_axis), np.ones((1, 1, maker.outputs, 1), FP32)
+                        name,
+                        recorder.magnitudes(name, maker.channel_axis),
+                        np.ones((1, 1, maker.outputs, 1), FP32),
+                        task.clipping,
                     )
                 ]
         for name, group in readers.items() if not task.format.weights_only else ():
@@ -155,7 +162,9 @@ class _Refiner:
 
     def _reader(self, layer: WeightedLayer) -> Reader:
         name = layer.input.name
-        return Reader.of(name, self._recorder.magnitudes(name, layer.channel_axis), layer.matrix(layer.weight))
+        return Reader.of(
+            name, self._recorder.magnitudes(name, layer.channel_axis), layer.matrix(layer.weight), self._task.clipping
+        )
 
     def _jobs(self, siblings: Mapping[str, list[WeightedLayer]]) -> list[tuple[list[WeightedLayer], Region | None]]:
         """Sets of layers that share factors: those that read one region, or else one tensor through a Mul."""

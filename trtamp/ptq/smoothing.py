@@ -37,16 +37,18 @@ class Reader:
     taps: int
     power: np.ndarray
     """[channels]: the mean square of its input."""
+    clipping: float
+    """How many times more an error from clipping counts than one from rounding."""
 
     @classmethod
-    def of(cls, tensor: str, counts: np.ndarray, matrix: np.ndarray) -> Reader:
+    def of(cls, tensor: str, counts: np.ndarray, matrix: np.ndarray, clipping: float = 1.0) -> Reader:
         both = counts.sum(0)
         power = both @ _CENTRES**2 / max(both[0].sum(), 1)
         gains = np.einsum("goct,goct->gc", matrix, matrix).ravel().astype(np.float64)
         largest = np.abs(matrix[..., 0])
         for tap in range(1, matrix.shape[3]):
             np.maximum(largest, np.abs(matrix[..., tap]), out=largest)
-        return cls(tensor, counts, gains, largest, matrix.shape[3], power)
+        return cls(tensor, counts, gains, largest, matrix.shape[3], power, clipping)
 
     @property
     def signal(self) -> float:
@@ -160,4 +162,4 @@ def _input_noise(
     vanish, clip = (np.searchsorted(values[order], edge) for edge in (np.sqrt(rounding), thresholds))
     count, first, second = (each[-1] - each[clip] for each in sums)
     clipped = np.maximum(second - 2 * thresholds * first + thresholds**2 * count, 0)
-    return sums[2][vanish] + rounding * (sums[0][-1] - sums[0][vanish]) + clipped
+    return sums[2][vanish] + rounding * (sums[0][-1] - sums[0][vanish]) + siblings[0].clipping * clipped

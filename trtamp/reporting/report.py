@@ -13,7 +13,7 @@ from trtamp.artifacts.plan import Plan
 from trtamp.numerics import PRECISIONS, QUANTIZED
 from trtamp.reporting import figures as drawing
 from trtamp.reporting.figures import Figures
-from trtamp.reporting.summary import error_text, summary_rows, verdict
+from trtamp.reporting.summary import error_text, ranked_outputs, summary_rows, verdict
 from trtamp.runtime.engine_layers import run_in_float
 
 _MOST_SKETCHES = 1000
@@ -42,6 +42,7 @@ def render_report(manifest: Manifest, plan: Plan | None, figures: Figures) -> st
         verdict=verdict(manifest),
         rows=summary_rows(manifest)[1:],
         error_text=error_text,
+        ranked_outputs=ranked_outputs,
         command=shlex.join(manifest.command),
         drawing=drawing,
         strips={title: found for title, weights in strips.items() if plan and (found := drawing.bands(plan, weights))},

@@ -9,6 +9,7 @@ from trtamp.artifacts.manifest import PLUGIN_LIBRARY, GpuCheck, Manifest
 from trtamp.artifacts.shapes import shape_text
 from trtamp.artifacts.verification import EXACT_DB, OutputErrors, Verification
 from trtamp.errors import listed, printable
+from trtamp.numerics import PRECISIONS
 from trtamp.runtime.targets import TITLES
 
 Row = tuple[str, str]
@@ -33,6 +34,7 @@ def summary_rows(manifest: Manifest) -> list[Row]:
         rows.append(("Fallbacks", f"{counted(len(manifest.widened), 'node')}; plan.json has the reasons"))
     if manifest.verification:
         rows += [("Error", line) for line in output_rows(manifest.verification)]
+        rows += _check_rows(manifest.verification)
     for profile in manifest.profiles:
         spans = [f"{name}:{span}" for name, span in profile.items()]
         more = f" and {len(spans) - _MOST_OUTPUTS} more" if len(spans) > _MOST_OUTPUTS else ""
@@ -48,11 +50,34 @@ def summary_rows(manifest: Manifest) -> list[Row]:
     return rows + [("Note", note) for note in manifest.notes]
 
 
+def ranked_outputs(verification: Verification) -> list[tuple[str, OutputErrors]]:
+    """Those that fail, then those that hold a task's answers, and among each the worst first."""
+    return sorted(
+        verification.outputs.items(), key=lambda item: (not item[1].failures, not item[1].tasks, -item[1].excess)
+    )
+
+
 def output_rows(verification: Verification) -> list[str]:
-    """The worst few."""
-    outputs = sorted(verification.outputs.items(), key=lambda item: (not item[1].failures, item[1].sqnr_db or 0))
+    """The few that matter most."""
+    outputs = ranked_outputs(verification)
     lines = [f"{name}: {error_text(errors)}" for name, errors in outputs[:_MOST_OUTPUTS]]
     return lines + [f"and {len(outputs) - _MOST_OUTPUTS} more outputs"] * (len(outputs) > _MOST_OUTPUTS)
+
+
+def _check_rows(verification: Verification) -> list[Row]:
+    """What the outputs were measured as, and the check with the least room."""
+    outputs = ranked_outputs(verification)
+    tasks = [f"{name}: {' and '.join(each.tasks) or 'values'}" for name, each in outputs[:_MOST_OUTPUTS]]
+    rows = [("Measured as", "; ".join(tasks))] * bool(tasks)
+    if verification.default_failures:
+        return [*rows, ("By default", f"it would fail: {verification.default_failures[0]}")]
+    measures = [(each.excess, name, each) for name, errors in outputs for each in errors.measures]
+    if verification.passed and measures and 0.01 < (closest := max(measures, key=lambda each: each[0]))[0] <= 1:
+        _, name, measure = closest
+        rows.append(
+            ("Least room", f"in {name!r}, {measure.name} is {measure.value:.4g} and must be {measure.floor:.4g}")
+        )
+    return rows
 
 
 def as_text(rows: Iterable[Row]) -> str:
@@ -72,17 +97,44 @@ def as_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def verdict(manifest: Manifest) -> str:
-    verification, what = manifest.verification, manifest.precision or "typed graph"
+    verification, what = manifest.verification, _types_text(manifest)
     if manifest.failure:
         return f"{what}, FAILED"
     if verification is None:
-        return f"{what}, accuracy NOT verified"
-    if verification.passed is None:
-        return f"{what}, measured with no tolerance" + (
-            "; it would fail the default one" if verification.failures else ""
+        return (
+            f"{what}, as an earlier compile verified it"
+            if manifest.verified_earlier
+            else f"{what}, accuracy NOT verified"
         )
-    seen = "; no real data was seen" if verification.data == "generated" else ""
-    return f"{what}, within tolerance ({verification.tolerance}){seen}"
+    if verification.data == "generated":
+        return (
+            f"{what}, accuracy NOT verified on real data"
+            if manifest.precision != "fp32"
+            else f"{what}, with no real data"
+        )
+    if verification.passed is None:
+        return f"{what}, measured with no tolerance" + "; it would FAIL the default one" * bool(verification.failures)
+    lenient = "; it would FAIL the default one" * bool(verification.default_failures)
+    return f"{what}, within tolerance ({verification.tolerance}){lenient}"
+
+
+def _types_text(manifest: Manifest) -> str:
+    """The type that most of the engine has, and what was asked for if that is another."""
+    asked = manifest.precision
+    if asked is None:
+        return "typed graph"
+    shares = manifest.multiply_adds
+    if not shares:  # any narrow node is then all that there is to gain
+        main = next((kind for kind in reversed(PRECISIONS) if manifest.node_types.get(kind)), asked)
+    else:
+        main = asked if shares.get(asked, 0) >= 0.5 else max(shares, key=shares.__getitem__)
+    if main == asked:
+        return asked
+    return (
+        f"{main} with {shares[asked]:.0%} in {asked}"
+        if shares.get(asked, 0) >= 0.005
+        else f"{main} in place of {asked}"
+    )
 
 
 def error_text(errors: OutputErrors) -> str:
@@ -96,12 +148,14 @@ def error_text(errors: OutputErrors) -> str:
             else [f"SQNR {errors.sqnr_db:.1f} dB", f"cosine {errors.cosine:.5f}"]
         )
     if errors.kind != "values" and errors.agreement is not None:
-        what = "confident detections matched" if errors.kind == "detections" else "answers unchanged"
+        what = "detections matched" if errors.kind == "detections" else "answers unchanged"
         parts.append(f"{errors.agreement:.1%} of {what} (at least {errors.agreement_at_least:.1%} at 95% confidence)")
     if errors.score_kept is not None:
         parts.append(
             f"from the margins, {errors.expected_agreement:.1%} unchanged and {errors.score_kept:.1%} of the score kept"
         )
+    if errors.perplexity_rise is not None:
+        parts.append(f"perplexity {errors.perplexity_rise:+.2%}")
     if errors.top1:
         parts.append(f"top-1 {errors.top1[0]:.1%} -> {errors.top1[1]:.1%}")
     return ", ".join(parts) or "empty"
@@ -138,7 +192,13 @@ def counted(count: int, noun: str) -> str:
 def _simulated(verification: Verification | None) -> str:
     if verification is None:
         return "no"
-    return "against FP32, on " + _ORIGINS[verification.data].format(counted(verification.samples, "sample"))
+    text = "against FP32, on " + _ORIGINS[verification.data].format(counted(verification.samples, "sample"))
+    text += f", and checked again with the other {verification.calibration_samples}" * bool(
+        verification.calibration_samples
+    )
+    return text + f"; also at {counted(len(verification.stretched), 'size')} that the data lacks" * bool(
+        verification.stretched
+    )
 
 
 def _on_gpu(check: GpuCheck | None) -> list[str]:

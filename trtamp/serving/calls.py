@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from trtamp.data.batch_layout import Feed, batched_inputs
+from trtamp.data.profiles import with_batch
 from trtamp.data.samples import Batch
-from trtamp.serving.batching import batch_range, variables, with_batch
+from trtamp.serving.batching import batch_range, variables
 from trtamp.serving.engine import Engine
 
 _MOST_BYTES = 2**28

@@ -12,33 +12,33 @@ from trtamp.files import PathLike
 from trtamp.graph.load import load_model
 from trtamp.graph.model import Model
 from trtamp.graph.ort_session import Session
-from trtamp.numerics import FP32, NARROW, amp_cast
+from trtamp.numerics import NARROW, amp_cast
 from trtamp.parallel import core_count
 from trtamp.runtime.stream_slot import Request
 from trtamp.serving.backend import Backend
 from trtamp.serving.bundle import Bundle, tensor_spec, tensor_specs
 from trtamp.serving.io_spec import IoSpec
-from trtamp.verification.emulate import emulate_in_fp32
+from trtamp.verification.emulate import NOT_AS_DECLARED, as_fp32, emulate_in_fp32
 
 
 class _Simulator:
     def __init__(self, model: Model, io_spec: IoSpec, callers: int) -> None:
         self._session = Session(emulate_in_fp32(model), callers)
         self._inputs, self._outputs = list(io_spec.inputs), list(io_spec.outputs)
-        self._widened = [name for name, spec in io_spec.inputs.items() if spec.dtype in NARROW]
-        self._narrowed = [
-            (index, dtype) for index, (dtype, _) in enumerate(io_spec.outputs.values()) if dtype in NARROW
+        self._as_fp32 = [name for name, spec in io_spec.inputs.items() if spec.dtype in NOT_AS_DECLARED]
+        self._as_declared = [
+            (index, dtype) for index, (dtype, _) in enumerate(io_spec.outputs.values()) if dtype in NOT_AS_DECLARED
         ]
 
     def run(self, request: Request, transfers: bool = True) -> list[np.ndarray]:
         if request.on_device:
             raise InputError("An input is on a GPU, and the simulator runs on the CPU. Give NumPy arrays.")
         feed: dict[str, np.ndarray] = dict(zip(self._inputs, request.arrays, strict=True))  # type: ignore[arg-type]
-        for name in self._widened:
-            feed[name] = feed[name].astype(FP32)
+        for name in self._as_fp32:
+            feed[name] = as_fp32(feed[name])
         results = self._session.run(feed, self._outputs)
-        for index, dtype in self._narrowed:
-            results[index] = amp_cast(results[index], dtype)
+        for index, dtype in self._as_declared:
+            results[index] = amp_cast(results[index], dtype) if dtype in NARROW else results[index].astype(dtype)
         return results
 
 

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trtamp.artifacts.manifest import ShapeCheck
-from trtamp.artifacts.shapes import Profile, shape_text
+from trtamp.artifacts.shapes import Profile
 from trtamp.artifacts.verification import Verification
-from trtamp.data.batch_layout import Feed, batched_inputs
-from trtamp.data.profiles import resized
+from trtamp.data.batch_layout import Feed
 from trtamp.data.samples import Batch, Samples, read_samples
 from trtamp.errors import InputError, listed
 from trtamp.graph.model import Model
 from trtamp.graph.ort_session import RunError
 from trtamp.numerics import FP32, amp_cast
 from trtamp.progress import Progress
-from trtamp.verification.verifier import Outputs, Verifier
+from trtamp.verification.chunks import Outputs
+from trtamp.verification.stretching import shaped_feed, shapes_text
+from trtamp.verification.verifier import Verifier
 
 if TYPE_CHECKING:
     from trtamp.serving.engine import Engine
@@ -41,7 +42,7 @@ def engine_results(engine: Engine, samples: Samples) -> Iterator[tuple[Batch, Ou
         yield batch, outputs
 
 
-def _infer(engine: Engine, feed: Feed) -> Outputs:
+def _infer(engine: Engine, feed: Feed) -> Feed:
     return {name: amp_cast(array, FP32) for name, array in engine.infer(_typed(engine, feed)).items()}
 
 
@@ -80,20 +81,11 @@ def check_shapes(
             continue
         actual = verifier.verify_outputs(((batch, _infer(engine, batch.feed)) for batch in whole), "engine")
         simulated = verifier.verify(typed)
-        text = " ".join(f"{name}:{shape_text(shape)}" for name, shape in shapes.items())
+        text = shapes_text(shapes)
         checks.append(
             ShapeCheck(shapes=text, engine_db=actual.db, simulated_db=simulated.db, passed=follows(actual, simulated))
         )
     return checks
-
-
-def shaped_feed(samples: Samples, source: Model, shapes: Mapping[str, Sequence[int]]) -> Feed:
-    """Different samples in each row, since an engine may mix its rows up."""
-    batched = batched_inputs(source.inputs) & shapes.keys()
-    inner = {(name, axis): size for name, shape in shapes.items() for axis, size in enumerate(shape)}
-    rows = {(name, 0): inner.pop((name, 0)) for name in batched}
-    feeds = [resized(batch.feed, inner) for batch in samples.spread(max(rows.values(), default=1))]
-    return resized(feeds[0] | {name: np.concatenate([each[name] for each in feeds]) for name in batched}, rows)
 
 
 def latency_ms(engine: Engine, source: Model, samples: Samples | None) -> float:

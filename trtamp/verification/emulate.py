@@ -7,6 +7,7 @@ in FP32, as TensorRT's accumulators do, and each narrow result is cast to its ty
 from __future__ import annotations
 
 import zlib
+from collections.abc import Container
 
 import numpy as np
 import onnx
@@ -20,7 +21,8 @@ from trtamp.graph.ort_session import LARGE_MODEL
 from trtamp.graph.plugin_ops import expand_plugin_nodes
 from trtamp.numerics import FP32, NARROW
 
-_NARROW_CODES = {helper.np_dtype_to_tensor_dtype(dtype) for dtype in NARROW}
+NOT_AS_DECLARED = NARROW | {np.dtype(np.float64)}
+"""The types that the simulator holds in FP32. TensorRT has no FP64, and runs it in FP32."""
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision")
 
 
@@ -41,18 +43,19 @@ def emulate_in_fp32(source: Model, rounding: bool = True) -> Model:
         for tensor in node.outputs
         if rounding and tensor.dtype in NARROW and _rounds(node)
     }
+    replaced = NOT_AS_DECLARED if rounding else NARROW
     for tensor in model.tensors().values():
-        if tensor.dtype in NARROW:
+        if tensor.dtype in replaced:
             if isinstance(tensor, gs.Variable):
                 tensor.dtype = FP32
-            elif not lazily or tensor.values.ndim < 2:
-                tensor.values = numerics.amp_cast(tensor.values, FP32)
+            elif not lazily or tensor.values.ndim < 2 or tensor.dtype not in NARROW:
+                tensor.values = as_fp32(tensor.values)
     for graph in model.graphs():
         nodes = []
         for node in graph.nodes:
             if not lazily and _dequantize_weight(node, exported):
                 continue
-            _make_attributes_fp32(node)
+            _make_attributes_fp32(node, {helper.np_dtype_to_tensor_dtype(dtype) for dtype in replaced})
             if has(node, Trait.RANDOM):  # the reference and the candidate must draw the same numbers
                 node.attrs.setdefault("seed", float(zlib.crc32(node.name.encode()) % 2**20))
             for slot, tensor in enumerate(node.inputs):
@@ -69,6 +72,11 @@ def emulate_in_fp32(source: Model, rounding: bool = True) -> Model:
     return model
 
 
+def as_fp32(array: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return array.astype(FP32, copy=False)
+
+
 def reference_model(source: Model) -> Model:
     """The model as its author meant it, with no rounding to 16 bits."""
     return emulate_in_fp32(source, rounding=False)
@@ -77,6 +85,15 @@ def reference_model(source: Model) -> Model:
 def simulated_outputs(model: Model) -> list[str]:
     """The names of its outputs, or of the tensors at which the simulation ends."""
     return [each.name for each in (reference_model(model) if model.opaque else model).outputs]
+
+
+def unsimulated_nodes(model: Model) -> frozenset[str]:
+    """Those whose results reach an output only through, or together with, an operator that cannot be run."""
+    if not model.opaque:
+        return frozenset()
+    _stop_before_opaque_nodes(part := model.copy())
+    run = {node.name for node in part.nodes()} if model.opaque.isdisjoint(node.kind for node in part.nodes()) else set()
+    return frozenset(node.name for node in model.nodes() if node.name not in run)
 
 
 def _stop_before_opaque_nodes(model: Model) -> None:
@@ -101,12 +118,12 @@ def _rounds(node: Node) -> bool:
     return True
 
 
-def _make_attributes_fp32(node: Node) -> None:
+def _make_attributes_fp32(node: Node, codes: Container[int]) -> None:
     for key, value in node.attrs.items():
-        if key in _TYPE_ATTRIBUTES and isinstance(value, int) and value in _NARROW_CODES:
+        if key in _TYPE_ATTRIBUTES and isinstance(value, int) and value in codes:
             node.attrs[key] = onnx.TensorProto.FLOAT
-        elif isinstance(value, onnx.TensorProto) and value.data_type in _NARROW_CODES:
-            node.attrs[key] = numpy_helper.from_array(numpy_helper.to_array(value).astype(FP32))
+        elif isinstance(value, onnx.TensorProto) and value.data_type in codes:
+            node.attrs[key] = numpy_helper.from_array(as_fp32(numpy_helper.to_array(value)))
 
 
 def _dequantize_weight(node: Node, exported: set[str]) -> bool:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from polygraphy.backend.onnxrt import OnnxrtRunner
 
+from trtamp.data.samples import Batch, Samples
 from trtamp.graph.model import Model
 from trtamp.graph.ort_session import Session
-from trtamp.numerics import FP32, amp_cast
+from trtamp.numerics import FP32
+from trtamp.parallel import in_parallel
+from trtamp.progress import Progress
 from trtamp.verification.emulate import emulate_in_fp32
 
 
@@ -27,32 +30,44 @@ class SimulatorRunner(OnnxrtRunner):
 
     def activate_impl(self) -> None:
         wide = emulate_in_fp32(self._model, self._rounding)
+        self._types = {each.name: each.dtype for each in wide.inputs}
         self._outputs = [each.name for each in wide.outputs]
         self._session = Session(wide, self._batches)
         self.sess, self.workers = self._session.native, self._session.workers
 
     def infer_impl(self, feed_dict: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        feed = {each.name: _as_input(feed_dict[each.name], each.dtype) for each in self._model.inputs}
+        feed = {
+            each.name: _as_input(feed_dict[each.name], each.dtype, self._types[each.name])
+            for each in self._model.inputs
+        }
         start = time.perf_counter()
         results = self._session.run(feed)
         self.inference_time = time.perf_counter() - start
-        return dict(zip(self._outputs, map(_as_array, results), strict=True))
+        return dict(zip(self._outputs, map(as_array, results), strict=True))
+
+    def run_all(
+        self, samples: Samples, progress: Progress, stage: str
+    ) -> Iterator[tuple[Batch, dict[str, np.ndarray]]]:
+        with progress.stage(stage, samples.count) as advance:
+            for batch, outputs in in_parallel(lambda each: (each, self.infer_impl(each.feed)), samples, self.workers):
+                advance(len(batch.positions))
+                yield batch, outputs
 
     def deactivate_impl(self) -> None:
         del self.sess, self._session
 
 
-def _as_input(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _as_input(array: np.ndarray, declared: np.dtype, simulated: np.dtype) -> np.ndarray:
     """A candidate may take narrower floats or integers than its source."""
     with np.errstate(over="ignore"):
-        return amp_cast(array.astype(dtype, copy=False), FP32)
+        return array.astype(declared, copy=False).astype(simulated, copy=False)
 
 
-def _as_array(value: Any) -> np.ndarray:
+def as_array(value: Any) -> np.ndarray:
     """A sequence is judged as all its values in a row."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list) or value is None:
-        return np.concatenate([_as_array(each).ravel() for each in value]) if value else np.zeros(0, FP32)
+        return np.concatenate([as_array(each).ravel() for each in value]) if value else np.zeros(0, FP32)
     array = np.asarray(value)
     return array.astype(str) if array.dtype == object else array

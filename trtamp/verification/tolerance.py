@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from trtamp.artifacts.verification import OutputErrors
-from trtamp.errors import InputError, listed
+from trtamp.errors import InputError, listed, require_choice
 from trtamp.numerics import Precision
+from trtamp.options import CompareOptions, task_specs
+from trtamp.verification.metrics.tasks import TASKS
 
-Check = Callable[[Mapping[str, Any], Mapping[str, Any]], bool]
+UserCheck = Callable[[Mapping[str, Any], Mapping[str, Any]], bool]
 """Given FP32's outputs and the candidate's over all verification samples, says whether the candidate will do."""
 
-ToleranceSpec = str | Iterable[str] | Check | None
+ToleranceSpec = str | Iterable[str] | UserCheck | None
 Limits = dict[str, float]
 
 _VALID = {
+    "score": (0.5, 0.999999),
+    "perplexity": (0, math.inf),
     "sqnr": (-math.inf, math.inf),
     "cosine": (-1, 1),
     "agreement": (0, 1),
@@ -26,15 +30,8 @@ _VALID = {
     "rel": (0, math.inf),
 }
 
-SCORE_KEPT = 0.99
-VALUES_DB = 20.0
-"""The error is 1% of the output's variance."""
-SCORES_DB = 14.0
-"""Guards a regression that only looks like class scores."""
-SCORES_AGREEMENT = 0.97
-"""Many classifiers are less sure than they are right, which makes a changed answer look cheaper than it is."""
-INTEGER_AGREEMENT = 0.99
-DETECTIONS_KEPT = 0.98
+DEFAULT_SCORE = 0.99
+"""The share of its task's score that each output must keep."""
 HEALTHY_DB: dict[Precision, float] = {"fp32": 60.0, "fp16": 35.0}
 """Below this, more than plain rounding is at work, and unseen inputs may fare worse."""
 
@@ -50,13 +47,32 @@ class Tolerance:
     precision: Precision
     limits: dict[str | None, Limits] = field(default_factory=dict)
     """By output; under None, for every output. An output with none gets the default."""
-    check: Check | None = None
+    check: UserCheck | None = None
     enforced: bool = True
     text: str = "default"
+    scores: dict[str | None, float] = field(default_factory=dict)
+    """By output, as `limits`: the share of the score that the default checks must keep."""
+    tasks: dict[str | None, str] = field(default_factory=dict)
 
     @property
     def is_default(self) -> bool:
-        return self.enforced and not self.limits and self.check is None
+        return self.enforced and not self.limits and not self.scores and self.check is None
+
+    @property
+    def has_default_checks(self) -> bool:
+        """Whether it relies on trtamp's own measures, perhaps with another score."""
+        return self.enforced and (None in self.scores or (None not in self.limits and self.check is None))
+
+    def budget(self, name: str) -> float:
+        """The share of the score that the output may lose."""
+        return 1 - self.scores.get(name, self.scores.get(None, DEFAULT_SCORE))
+
+    def default_readings(self, errors: OutputErrors) -> list[Reading]:
+        readings = [Reading(str(each), each.excess) for each in errors.measures]
+        if errors.sqnr_db is not None and errors.kind != "integers" and (floor := HEALTHY_DB.get(self.precision)):
+            text = f"SQNR in dB is {errors.sqnr_db:.4g}, below {floor:g}"
+            readings.append(Reading(text, _excess(errors.sqnr_db, floor, 0)))
+        return readings
 
     def limits_for(self, name: str, errors: OutputErrors | None = None) -> Limits:
         """With `errors`, a limit for every output is dropped where this one has no such measure."""
@@ -70,18 +86,20 @@ class Tolerance:
         if errors.broken:
             return [Reading(errors.broken, math.inf)]
         limits = self.limits_for(name, errors)
-        if not limits:
-            return [] if self.check else _default_readings(errors, self.precision)
+        scored = name in self.scores or None in self.scores
+        found = self.default_readings(errors) if scored or not (limits or self.check) else []
         bounds = f"abs={limits.get('abs', 0):g} and rel={limits.get('rel', 0):g}"
-        found = [] if close else [Reading(f"some values differ by more than both {bounds}", math.inf)]
+        found += [] if close else [Reading(f"some values differ by more than both {bounds}", math.inf)]
         for measure, limit in limits.items():
             value = _measured(measure, errors)
             if value is None:
                 raise InputError(f"The output {name!r} has no {measure} to measure. Choose another measure for it.")
             if measure not in ("abs", "rel"):
                 text = f"{measure} is {value:.6g}, and the tolerance is {limit:g}"
-                value, limit = (1 - value, 1 - limit) if measure == "top1-drop" else (value, limit)
-                found.append(Reading(text, _excess(value, limit, {"sqnr": 0, "cosine": 1}.get(measure, 2))))
+                value, limit = (1 - value, 1 - limit) if measure in ("top1-drop", "perplexity") else (value, limit)
+                found.append(
+                    Reading(text, _excess(value, limit, {"sqnr": 0, "cosine": 1, "perplexity": 1}.get(measure, 2)))
+                )
         return found
 
     def require_measurable(self, outputs: Mapping[str, OutputErrors]) -> None:
@@ -90,7 +108,25 @@ class Tolerance:
                 raise InputError(f"No output of the model has a {measure} to measure. Choose another --tolerance.")
 
 
-def parse_tolerance(spec: ToleranceSpec, precision: Precision, outputs: Sequence[str]) -> Tolerance:
+def parse_tolerance(options: CompareOptions, precision: Precision, outputs: Sequence[str]) -> Tolerance:
+    return replace(_parse(options.tolerance, precision, outputs), tasks=_parse_tasks(options.task, outputs))
+
+
+def _parse_tasks(specs: Iterable[str] | Mapping[str, str], outputs: Sequence[str]) -> dict[str | None, str]:
+    tasks: dict[str | None, str] = {}
+    for spec in task_specs(specs):
+        output, _, kind = (part.strip() for part in spec.rpartition(":"))
+        require_choice("task", kind.lower(), TASKS)
+        if output and output not in outputs:
+            raise InputError(f"--task {spec!r} names {output!r}; the outputs are {listed(outputs)}.")
+        if tasks.setdefault(output or None, kind.lower()) != kind.lower():
+            raise InputError(
+                f"--task gives two kinds for {output or 'every output'}. Give one for each, as OUTPUT:KIND."
+            )
+    return tasks
+
+
+def _parse(spec: ToleranceSpec, precision: Precision, outputs: Sequence[str]) -> Tolerance:
     if callable(spec):
         return Tolerance(precision, check=spec, text="a function of the user's")
     texts = [] if spec is None else [spec] if isinstance(spec, str) or not isinstance(spec, Iterable) else list(spec)
@@ -102,6 +138,7 @@ def parse_tolerance(spec: ToleranceSpec, precision: Precision, outputs: Sequence
     if words == ["none"]:
         return Tolerance(precision, enforced=False, text="none")
     limits: dict[str | None, Limits] = {}
+    scores: dict[str | None, float] = {}
     for text in texts:
         output = None
         for item in text.split(","):
@@ -109,8 +146,11 @@ def parse_tolerance(spec: ToleranceSpec, precision: Precision, outputs: Sequence
             output = named or output  # "boxes:abs=1,rel=0.01" is all about boxes
             if output is not None and output not in outputs:
                 raise InputError(f"The tolerance {text!r} names {output!r}; the outputs are {listed(outputs)}.")
-            limits.setdefault(output, {})[measure] = value
-    return Tolerance(precision, limits, text=" ".join(texts))
+            if measure == "score":
+                scores[output] = value
+            else:
+                limits.setdefault(output, {})[measure] = value
+    return Tolerance(precision, limits, text=" ".join(texts), scores=scores)
 
 
 def _parse_item(item: str, text: str) -> tuple[str | None, str, float]:
@@ -123,8 +163,8 @@ def _parse_item(item: str, text: str) -> tuple[str | None, str, float]:
         value = math.nan
     if measure not in _VALID or not math.isfinite(value):
         raise InputError(
-            f"Cannot read the tolerance {text!r}. Write sqnr=30, cosine=0.999, agreement=0.99, top1-drop=0.005 or "
-            "abs=0.01,rel=0.01, each with OUTPUT: before it if you like; or none."
+            f"Cannot read the tolerance {text!r}. Write score=0.999, sqnr=30, cosine=0.999, agreement=0.99, "
+            "top1-drop=0.005, perplexity=0.05 or abs=0.01,rel=0.01, each with OUTPUT: before it if you like; or none."
         )
     low, high = _VALID[measure]
     if not low <= value <= high:
@@ -135,7 +175,13 @@ def _parse_item(item: str, text: str) -> tuple[str | None, str, float]:
 def _measured(measure: str, errors: OutputErrors) -> float | None:
     if measure == "top1-drop":
         return errors.top1 and errors.top1[0] - errors.top1[1]
-    return {"sqnr": errors.sqnr_db, "cosine": errors.cosine, "agreement": errors.agreement}.get(measure, 0.0)
+    known = {
+        "sqnr": errors.sqnr_db,
+        "cosine": errors.cosine,
+        "agreement": errors.agreement,
+        "perplexity": errors.perplexity_rise,
+    }
+    return known.get(measure, 0.0)
 
 
 def _excess(value: float, floor: float, power: int) -> float:
@@ -145,25 +191,3 @@ def _excess(value: float, floor: float, power: int) -> float:
     if floor >= 1:
         return math.inf if value < 1 - 1e-12 else 0.0
     return round(max(1 - value, 0) / (1 - floor), 9) ** power
-
-
-def _default_readings(errors: OutputErrors, precision: Precision) -> list[Reading]:
-    floors: list[tuple[str, float | None, float, int]]
-    if errors.kind == "integers":
-        floors = [("the share of unchanged values", errors.agreement, INTEGER_AGREEMENT, 2)]
-    elif errors.kind == "detections":
-        floors = [("the share of confident detections that both models have", errors.agreement, DETECTIONS_KEPT, 1)]
-    else:
-        floors = [
-            ("SQNR in dB", errors.sqnr_db, HEALTHY_DB.get(precision, 0.0), 0),
-            ("SQNR about the mean, in dB,", errors.centred_db, VALUES_DB if errors.kind == "values" else SCORES_DB, 0),
-            ("SQNR of one group of channels, in dB,", errors.weakest_group_db, VALUES_DB, 0),
-            ("the estimated share of the task score kept", errors.score_kept, SCORE_KEPT, 1),
-        ]
-        if errors.kind == "scores":
-            floors.append(("the estimated share of unchanged answers", errors.expected_agreement, SCORES_AGREEMENT, 2))
-    return [
-        Reading(f"{what} is {value:.4g}, below {floor:g}", _excess(value, floor, power))
-        for what, value, floor, power in floors
-        if value is not None
-    ]

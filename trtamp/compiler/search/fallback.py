@@ -25,50 +25,58 @@ _TOO_LITTLE = Decision(
     type="fp16", cause=Cause.NO_GAIN, reason="so little could stay in 8 bits within the tolerance that FP16 is as fast"
 )
 
-VALIDATION, SEARCH = Split.VALIDATION, Split.SEARCH
-
 
 def find_fallbacks(trials: Trials, own_noise: Callable[[], Mapping[str, float]], cost: Cost, guess: Fallbacks) -> Trial:
     """`guess` is an earlier search's result. If nothing passes, the result is the most exact that the pins allow."""
-    if guess:
-        in_fp32 = frozenset(name for name, each in guess.items() if each.type == "fp32")
-        if (again := trials.run(VALIDATION, frozenset(guess), in_fp32)).verification.passed:
-            return again
-    first = trials.run(VALIDATION)
+    if guess and (again := trials.again(Split.ALL, guess)).verification.passed:
+        return again
+    first = trials.run(Split.ALL)
     if first.verification.passed is not False:
         return first
+    # A run on all the data is costly. So the validation set alone accepts plans, unless it is blind to the fault.
+    if not trials.passes(Split.VALIDATION, NONE):
+        found = _search(trials, Split.VALIDATION, own_noise, cost)
+        if not found.verification.passed or (found := trials.again(Split.ALL, found.fallbacks)).verification.passed:
+            return found
+    return _search(trials, Split.ALL, own_noise, cost)
+
+
+def _search(trials: Trials, accept: Split, own_noise: Callable[[], Mapping[str, float]], cost: Cost) -> Trial:
+    first = trials.run(accept)
     planner = trials.planner
     free = [node for node in planner.analysis.signatures if node not in planner.pinned]
     quantized = frozenset(node.name for node in free if first.plan.nodes[node.name].quantizers)
-    to_fp32 = float_fallback(trials, free, quantized)
+    to_fp32 = float_fallback(trials, accept, free, quantized)
     if to_fp32 is None:
-        return trials.run(VALIDATION, quantized, frozenset(node.name for node in free))
+        return trials.run(accept, quantized, frozenset(node.name for node in free))
     remaining = [node for node in free if node.name in quantized - to_fp32 and first.plan.nodes[node.name].is_quantized]
     groups = _groups(remaining, planner.assigner.sites)
     own = own_noise() if groups else {}
     prior = {name: own.get(name, 1e-4) for group in groups for name in group}
     sensitivity = measure_sensitivity(groups, prior, partial(trials.error_alone, first.plan))
-    return quantized_fallback(trials, sensitivity, cost, to_fp32)
+    return quantized_fallback(trials, accept, sensitivity, cost, to_fp32)
 
 
-def float_fallback(trials: Trials, free: Sequence[Node], quantized: Names) -> Names | None:
+def float_fallback(trials: Trials, accept: Split, free: Sequence[Node], quantized: Names) -> Names | None:
     """The nodes that need FP32 even with nothing quantized. None if FP32 for all that are `free` is not enough."""
-    if trials.passes(VALIDATION, quantized):
+    if trials.passes(accept, quantized):
         return NONE
     names = frozenset(node.name for node in free)
     # Some faults show on one sample in many, and then only the samples that showed it can steer.
-    steering = VALIDATION if trials.passes(SEARCH, quantized) else SEARCH
-    to_fp32 = _around_a_jump(trials, steering, quantized, names)
-    if not to_fp32 and not trials.passes(VALIDATION, quantized, names):
+    steering = accept if trials.passes(Split.SEARCH, quantized) else Split.SEARCH
+    to_fp32 = _around_a_jump(trials, accept, steering, quantized, names)
+    if not to_fp32 and not trials.passes(accept, quantized, names):
         return None
     halves = [[node.name for node in free if is_heavy(node) == heavy] for heavy in (True, False)]
-    for split in (steering, VALIDATION):
-        if not trials.passes(VALIDATION, quantized, to_fp32):
+    for split in (steering, accept):
+        if not trials.passes(accept, quantized, to_fp32):
             to_fp32 = pruned(halves, partial(trials.passes, split, quantized), _TRIALS_FOR_16_BITS)
     return to_fp32
 
 
-def quantized_fallback(trials: Trials, sensitivity: Mapping[Group, float], cost: Cost, to_fp32: Names) -> Trial:
+def quantized_fallback(
+    trials: Trials, accept: Split, sensitivity: Mapping[Group, float], cost: Cost, to_fp32: Names
+) -> Trial:
     """Leave in float the groups with the most error for their cost, until the plan passes."""
     costs = {group: cost.of_fallback(group) for group in sensitivity}
 
@@ -77,28 +85,28 @@ def quantized_fallback(trials: Trials, sensitivity: Mapping[Group, float], cost:
 
     # Errors add up, so a plan's error ratio says what share of the error may stay. Each trial corrects that.
     allowed, good, bad = 1.0, 0.0, 1.0
-    far_off = not to_fp32 and _FAR_OFF < trials.error_ratio(VALIDATION, NONE, to_fp32) < math.inf
+    far_off = not to_fp32 and _FAR_OFF < trials.error_ratio(accept, NONE, to_fp32) < math.inf
     for step in range(_STEERING_TRIALS + 1 if sensitivity else 0):
-        ratio = trials.error_ratio(VALIDATION if far_off and not step else SEARCH, leaving(allowed), to_fp32)
+        ratio = trials.error_ratio(accept if far_off and not step else Split.SEARCH, leaving(allowed), to_fp32)
         good, bad = (allowed, bad) if ratio <= _MARGIN else (good, allowed)
         if good == 1.0 or (good == allowed and ratio > _MARGIN * 0.7) or step == _STEERING_TRIALS:
             break
         guess = allowed * _MARGIN * 0.95 / ratio if 0 < ratio < math.inf else 0.0
         allowed = guess if good < guess < bad else math.sqrt(max(good, bad / 64) * bad)
     allowed = good or allowed
-    while not trials.passes(VALIDATION, chosen := leaving(allowed), to_fp32):
-        factor = min(max(_MARGIN / trials.error_ratio(VALIDATION, chosen, to_fp32), 0.25), 0.8)
+    while not trials.passes(accept, chosen := leaving(allowed), to_fp32):
+        factor = min(max(_MARGIN / trials.error_ratio(accept, chosen, to_fp32), 0.25), 0.8)
         while leaving(allowed) == chosen and allowed:
             allowed = allowed * factor if allowed > 1e-9 else 0.0
         if not allowed and leaving(0) == chosen:
             break
-    found = trials.run(VALIDATION, chosen, to_fp32)
+    found = trials.run(accept, chosen, to_fp32)
     if chosen and not cost.is_worthwhile(found.plan):
-        return trials.run(VALIDATION, leaving(0), to_fp32, _TOO_LITTLE)
+        return trials.run(accept, leaving(0), to_fp32, _TOO_LITTLE)
     return found
 
 
-def _around_a_jump(trials: Trials, split: Split, quantized: Names, free: Names) -> Names:
+def _around_a_jump(trials: Trials, accept: Split, split: Split, quantized: Names, free: Names) -> Names:
     """Most 16-bit faults lie in one place, which a trace finds sooner than halving. Empty if this one does not."""
     failed = trials.run(split, quantized)
     suspects = trials.evaluator.suspects(failed.plan, failed.verification, split)
@@ -107,7 +115,7 @@ def _around_a_jump(trials: Trials, split: Split, quantized: Names, free: Names) 
         narrow = [name for name in names if failed.plan.nodes[name].type != "fp32"]
         if trials.passes(split, quantized, frozenset(narrow)):
             needed = pruned([narrow], partial(trials.passes, split, quantized), _TRIALS_FOR_16_BITS // 2)
-            return needed if trials.passes(VALIDATION, quantized, needed) else NONE
+            return needed if trials.passes(accept, quantized, needed) else NONE
     return NONE
 
 

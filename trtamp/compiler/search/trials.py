@@ -22,6 +22,8 @@ class Split(enum.Enum):
 
     VALIDATION = enum.auto()
     """Kept out of calibration. They accept a plan, or say that more must fall back."""
+    ALL = enum.auto()
+    """The validation set and then, if that passes, the ends of the profiles and the calibration set."""
     SEARCH = enum.auto()
     """Some of the calibration set. They steer."""
     SENSITIVITY = enum.auto()
@@ -59,8 +61,17 @@ class Trials:
         """With the nodes of `to_float` not quantized, and those of `to_fp32` not in 16 bits either."""
         fallbacks = {**dict.fromkeys(to_float, why), **self._given}
         fallbacks |= dict.fromkeys(to_fp32, FOR_THE_TOLERANCE.replace(type="fp32"))
+        return self.again(split, fallbacks)
+
+    def again(self, split: Split, fallbacks: Fallbacks) -> Trial:
+        """With the fallbacks of an earlier trial."""
+        fallbacks = {**self._given, **fallbacks} | {
+            name: each for name, each in self._given.items() if each.type == "fp32"
+        }
         plan = self.planner.plan(fallbacks)
-        known = (found for on, earlier, found in self._known if on is split and _same_types(earlier, plan))
+        known = (
+            found for on, earlier, found in self._known if _answers(on, found, split) and _same_types(earlier, plan)
+        )
         if (verification := next(known, None)) is None:
             self._known.append((split, plan, verification := self.evaluator.evaluate(plan, split)))
         return Trial(plan, verification, fallbacks)
@@ -75,7 +86,13 @@ class Trials:
     def error_alone(self, plan: Plan, names: Iterable[str]) -> float:
         """With only these layers quantized, and all else in the source's types."""
         alone = {name: plan.nodes[name].replace(float_type="fp32") for name in names}
-        return self.evaluator.evaluate(plan.replace(nodes=alone, io_type=None), Split.SENSITIVITY).noise
+        return self.evaluator.evaluate(plan.replace(nodes=alone, io_type=None), Split.SENSITIVITY).task_noise
+
+
+def _answers(on: Split, found: Verification, wanted: Split) -> bool:
+    """A plan that fails on the validation set goes no further, so that verdict is one on all the data too."""
+    stopped_early = found.passed is False and not (found.calibration_samples or found.stretched)
+    return on is wanted or (stopped_early and {on, wanted} == {Split.VALIDATION, Split.ALL})
 
 
 def _same_types(one: Plan, other: Plan) -> bool:

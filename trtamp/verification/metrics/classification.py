@@ -1,88 +1,51 @@
-"""How often rounding changes a classifier's answer, and what that costs, judged without labels.
-
-Counting changed answers needs thousands of samples. Here every sample's margin to its rivals is set against the
-noise seen on all margins, so each one adds evidence whether or not it flipped.
-"""
+"""Single-label classifiers: one answer for each sample."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-_RIVALS = 4
-_ENOUGH_FLIPS = 8
-_Z_95 = 1.645
+from trtamp.verification.chunks import Chunk
+from trtamp.verification.metrics.base import Check, Finding, Part, total
+from trtamp.verification.metrics.margins import Margins, lower_bound
+from trtamp.verification.metrics.multilabel import tally, weakest_class
+from trtamp.verification.metrics.scores import ClassScores, ScoreMetric, above, logit, softmax
+from trtamp.verification.survey import Survey
+
+_FEWEST_OF_A_CLASS = 3
 
 
-@dataclass(frozen=True)
-class Margins:
-    """One row for each answer, and one column for each of its closest rivals."""
-
-    leads: np.ndarray
-    """How far the FP32 answer is ahead."""
-    noise: np.ndarray
-    """How much the candidate changes that."""
-    confidence: np.ndarray
-    """FP32's probability for its answer."""
-    classes: int
+class Classes(ScoreMetric):
+    task = "classes"
 
     @classmethod
-    def of(cls, reference: np.ndarray, candidate: np.ndarray) -> Margins:
-        """Both are [answers, classes]: logits, or probabilities."""
-        if reference.min() >= 0 and np.allclose(reference.sum(1), 1, atol=1e-3):
-            reference, candidate = (np.log(np.maximum(each, 1e-7)) for each in (reference, candidate))
-        count = min(_RIVALS + 1, reference.shape[1])
-        best = np.argpartition(reference, -count, axis=1)[:, -count:]
-        best = np.take_along_axis(best, np.argsort(-np.take_along_axis(reference, best, 1), axis=1), 1)
-        top, changed = np.take_along_axis(reference, best, 1), np.take_along_axis(candidate, best, 1)
-        leads = top[:, :1] - top[:, 1:]
-        confidence = 1 / np.exp(reference - top[:, :1]).sum(1)
-        return cls(leads, changed[:, :1] - changed[:, 1:] - leads, confidence, reference.shape[1])
+    def fits(cls, survey: Survey, scores: ClassScores, told: bool) -> bool:
+        return told or not scores.is_dense
 
-    @classmethod
-    def joined(cls, parts: list[Margins]) -> Margins | None:
-        if len({part.classes for part in parts}) != 1:
-            return None
-        leads, noise, confidence = (
-            np.concatenate([getattr(part, name) for part in parts]) for name in ("leads", "noise", "confidence")
-        )
-        return cls(leads, noise, confidence, parts[0].classes)
+    def observe(self, chunk: Chunk) -> Part:
+        reference, candidate = self.scores.rows(chunk)
+        changed = np.array([np.sum(reference.argmax(1) != candidate.argmax(1)), len(reference)])
+        positives = (above(logit(softmax(each))) for each in (reference, candidate))
+        return Margins.of(reference, candidate).part() | {"changed": changed, "classes": tally(*positives)}
 
-    @property
-    def decisive(self) -> bool:
-        """Whether these behave like class scores: a softmax of them picks a winner."""
-        needed = min(0.75, max(2 / self.classes, min(0.25, 250 / self.classes), 0.05))
-        return float(self.confidence.mean()) >= needed
-
-    def estimate(self, changed_at_least: float) -> tuple[float, float]:
-        """The expected share of unchanged answers, and of the task score that is kept.
-
-        The score takes FP32's probabilities as the truth: swapping two near-equal classes costs almost nothing.
-        Noise is taken to favour no class, and a bias flips more. So `changed_at_least`, which a count proves, prevails.
-        """
-        # The noise on close calls is what matters, and it differs from that on clear ones.
-        sizes = np.sort(np.abs(self.noise[self.leads <= np.median(self.leads)]))
-
-        def flips(leads: np.ndarray) -> np.ndarray:
-            return 0.5 * (1 - np.searchsorted(sizes, leads, side="right") / len(sizes))
-
-        # Few samples are close calls. Margins near zero are about evenly spread, so dividing them by some factor
-        # gives a set with that many times as many.
-        crowding = next((each for each in (4, 3, 2) if flips(self.leads / each).sum() <= _ENOUGH_FLIPS), 1)
-        chances = flips(self.leads / crowding)
-        losses = chances * self.confidence[:, None] * -np.expm1(-self.leads / crowding)
-        changed = float(1 - np.prod(1 - chances, axis=1).mean()) / crowding
-        lost = float(losses.sum() / self.confidence.sum()) / crowding
-        if changed < changed_at_least:
-            changed, lost = changed_at_least, changed_at_least * (lost / changed if changed else 1.0)
-        return 1 - changed, max(0.0, 1 - lost)
+    def conclude(self, parts: Sequence[Part]) -> dict[str, Finding]:
+        fields, checks = answer_findings(parts, "scores")
+        checks.append(Check("the estimated share of unchanged answers", 1 - fields["expected_agreement"], 3))
+        checks += weakest_class(total(parts, "classes"), _FEWEST_OF_A_CLASS)
+        return {self.scores.name: Finding(checks, fields)}
 
 
-def lower_bound(share: float, count: int) -> float:
-    """The least true share that a count supports with 95% confidence: Wilson's bound, or the exact one for all."""
-    if share == 1:
-        return float(0.05 ** (1 / count))
-    spread = _Z_95 * math.sqrt(share * (1 - share) / count + _Z_95**2 / (4 * count**2))
-    return max(0.0, (share + _Z_95**2 / (2 * count) - spread) / (1 + _Z_95**2 / count))
+def answer_findings(parts: Sequence[Part], kind: str) -> tuple[dict[str, Any], list[Check]]:
+    """From the parts' margins, and their counts of changed answers."""
+    changed, count = total(parts, "changed").tolist()
+    expected, kept = Margins.joined(parts).estimate(lower_bound(changed / count, count) if changed else 0.0)
+    fields = {
+        "kind": kind,
+        "agreement": 1 - changed / count,
+        "agreement_at_least": lower_bound(1 - changed / count, count),
+        "expected_agreement": expected,
+        "score_kept": kept,
+    }
+    return fields, [Check("the estimated share of the task score kept", 1 - kept, 1, 1)]

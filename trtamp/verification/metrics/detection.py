@@ -3,194 +3,168 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
-from trtamp.artifacts.verification import OutputErrors
-from trtamp.graph.model import Model
-from trtamp.verification.metrics.classification import lower_bound
-from trtamp.verification.metrics.tensor import MISSING
+from trtamp.verification.chunks import Chunk
+from trtamp.verification.metrics.base import Check, Finding, Metric, Part, joined
+from trtamp.verification.metrics.detector_heads import LEAST_SCORE, Found, Head, find_head, iou, overlaps
+from trtamp.verification.metrics.margins import lower_bound
+from trtamp.verification.metrics.multilabel import shift, tally, weakest_class
+from trtamp.verification.metrics.scores import above, logit
+from trtamp.verification.survey import Survey
 
-SAME_BOX_IOU = 0.75
-CONFIDENT = 0.7
-"""A detection this sure in one model must be in the other with a score of at least `PRESENT`."""
-PRESENT = 0.5
-_TOO_FEW = 50
-
-Outputs = Mapping[str, np.ndarray]
-
-
-@dataclass(frozen=True)
-class Found:
-    boxes: np.ndarray
-    scores: np.ndarray
-    keys: np.ndarray
-    """[detections, k]: the class, and the image's index in the batch."""
+_SAME_BOX_IOU = 0.5
+_CUTS = (0.25, 0.5)
+_FEWEST_DETECTIONS = 8
+_MATCHES_PER_TERM = 6
+_MOST_RIDER_VALUES = 512
+_BOX_WEIGHT = 10.0  # a loss of IoU of 0.03 counts as a change of 0.1 in a logit
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Which outputs hold a detector's boxes, scores and classes."""
+class Detections(Metric):
+    task = "detection"
+    certain = has_sparse_evidence = True
 
-    boxes: str
-    scores: str
-    classes: str | None = None
-    members: tuple[str, ...] = ()
-    """Every output whose order or length follows the detections."""
-    columns: tuple[int, int, tuple[int, ...]] | None = None
-    """Where all is packed in one output: the first box column, the score column and the integer columns."""
-    background: int | None = None
-    """For class logits: the class that means "no object"."""
-    logits: bool = False
-
-    def is_unordered(self, name: str) -> bool:
-        return name in self.members and not self.logits
-
-    def fits(self, reference: Outputs, candidate: Outputs) -> bool:
-        """Whether the candidate has these outputs, with any number of detections."""
-        names = [name for name in (self.boxes, self.scores, self.classes) if name]
-        if any(name not in candidate or candidate[name].ndim != reference[name].ndim for name in names):
-            return False
-        rows = candidate[self.boxes].shape[:-1]
-        return all(candidate[name].shape == (*rows, *reference[name].shape[len(rows) :]) for name in names)
-
-    def read(self, outputs: Outputs) -> Found:
-        boxes, scores = outputs[self.boxes], outputs[self.scores]
-        images = np.indices(boxes.shape[:-1])[0].reshape(-1, 1) * (boxes.ndim > 2)
-        rows = boxes.reshape(-1, boxes.shape[-1])
-        if self.columns:
-            first, score, keys = self.columns
-            return Found(rows[:, first : first + 4], rows[:, score], np.hstack([images, rows[:, keys]]))
-        if self.logits:
-            probabilities = _probabilities(scores.reshape(-1, scores.shape[-1]), self.background)
-            return Found(rows, probabilities.max(1), np.hstack([images, probabilities.argmax(1)[:, None]]))
-        classes = outputs[self.classes].reshape(-1, 1) if self.classes else images
-        return Found(rows, scores.ravel(), np.hstack([images, classes]))
-
-
-def selected_outputs(model: Model) -> set[str]:
-    """Outputs that depend on which rows a TopK, NMS or threshold picked."""
-    picked = model.downstream_of(("TopK", "NonMaxSuppression", "NonZero", "Compress"))
-    return {each.name for each in model.outputs if each.name in picked}
-
-
-def find_layout(outputs: Outputs, selected: set[str]) -> Layout | None:
-    """From one batch of FP32's outputs. None if they are no detector's, or if that batch does not show it."""
-    floats = {
-        name: each for name, each in outputs.items() if each.dtype.kind == "f" and each.size and np.isfinite(each).all()
-    }
-    for name, boxes in ((name, each) for name, each in floats.items() if each.ndim in (2, 3)):
-        rows = boxes.shape[:-1]
-        members = tuple(selected if name in selected else ())
-        if boxes.shape[-1] == 4:
-            beside = [other for other, each in outputs.items() if each.shape in (rows, (*rows, 1))]
-            classes = next((other for other in beside if _is_whole(outputs[other])), None)
-            if scores := next((other for other in beside if other != classes and _is_score(outputs[other])), None):
-                return Layout(name, scores, classes, members) if name in selected else None
-            for other, logits in floats.items():
-                if (
-                    other != name
-                    and boxes.ndim == 3
-                    and logits.shape[:-1] == rows
-                    and _is_score(boxes)
-                    and logits.min() < 0
-                ):
-                    winners = np.bincount(logits.argmax(-1).ravel())
-                    idle = int(winners.argmax()) if np.mean(logits.max(-1) > 0) > 0.5 else None
-                    return Layout(name, other, None, (*members, name, other), background=idle, logits=True)
-        elif (
-            name in selected
-            and boxes.shape[-1] in (5, 6, 7)
-            and (columns := _columns(boxes.reshape(-1, boxes.shape[-1])))
-        ):
-            return Layout(name, name, None, members, columns)
-    return None
-
-
-class Matches:
-    """Counts the confident detections of either model that the other has too."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self.confident = self.matched = 0
-        self.broken: str | None = None
-
-    def add(self, reference: Outputs, candidate: Outputs) -> float:
-        """Returns the share of this batch's confident detections that have no match."""
-        if not self.layout.fits(reference, candidate):
-            self.broken = "the candidate's boxes, scores or classes are missing or have another shape"
-            return math.inf
-        expected, actual = self.layout.read(reference), self.layout.read(candidate)
-        if not (np.isfinite(actual.boxes).all() and np.isfinite(actual.scores).all()):
-            self.broken = "its boxes or scores hold NaN or an infinity"
-            return math.inf
-        confident, matched = self.confident, self.matched
-        shown = expected.boxes[expected.scores >= min(PRESENT, expected.scores.max(initial=0))]
-        corners = bool(np.all(shown[:, 2:] >= shown[:, :2])) and not self.layout.logits
-        # A model that is never sure is judged by its best detections.
-        scale = min(1.0, float(expected.scores.max(initial=0))) if not self.layout.logits else 1.0
-        for one, other in ((expected, actual), (actual, expected)):
-            sure, there = one.scores > CONFIDENT * scale, other.scores >= PRESENT * scale
-            same_class = (one.keys[sure][:, None] == other.keys[there][None]).all(2)
-            overlaps = _iou(one.boxes[sure], other.boxes[there], corners)
-            self.confident += int(sure.sum())
-            self.matched += int((same_class & (overlaps >= SAME_BOX_IOU)).any(1).sum())
-        return 1 - (self.matched - matched) / (self.confident - confident) if self.confident > confident else 0.0
-
-    def judged(self, outputs: Mapping[str, OutputErrors]) -> dict[str, OutputErrors]:
-        """The detector's outputs, with the matched share in place of the element-wise verdict."""
-        if self.confident < _TOO_FEW and self.layout.logits:  # these keep their order, so their values can be compared
-            return {}
-        share = self.matched / self.confident if self.confident else 1.0
-        verdict = {
-            "kind": "detections",
-            "broken": self.broken,
-            "agreement": share,
-            "agreement_at_least": lower_bound(share, self.confident) if self.confident else 0.0,
-            "expected_agreement": None,
-            "score_kept": None,
-        }
-        unordered = {} if self.layout.logits else dict.fromkeys(("centred_db", "weakest_group_db"))
-        present = (name for name in self.layout.members if outputs[name].broken != MISSING)
-        return {name: outputs[name].replace(**verdict, **unordered) for name in present}
-
-
-def _iou(first: np.ndarray, second: np.ndarray, corners: bool) -> np.ndarray:
-    if not corners:  # centre and size
-        first, second = (
-            np.hstack([each[:, :2] - each[:, 2:] / 2, each[:, :2] + each[:, 2:] / 2]) for each in (first, second)
+    def __init__(self, head: Head, survey: Survey) -> None:
+        self._head, self.outputs, self.unordered = head, head.outputs, head.picked
+        scores = np.sort(
+            np.concatenate(
+                [
+                    each.scores[head.kept(each, LEAST_SCORE / 10)]
+                    for chunk in survey
+                    for each in head.read(chunk.reference)
+                ]
+            )
         )
-    sides = np.minimum(first[:, None, 2:], second[None, :, 2:]) - np.maximum(first[:, None, :2], second[None, :, :2])
-    shared = np.maximum(sides, 0).prod(2)
-    areas = [np.maximum(each[:, 2:] - each[:, :2], 0).prod(1) for each in (first, second)]
-    union = areas[0][:, None] + areas[1][None] - shared
-    return np.divide(shared, union, out=np.ones_like(shared), where=union > 0)
+        # A model that is never sure is judged by its best detections.
+        top = float(scores[-_FEWEST_DETECTIONS]) if len(scores) >= _FEWEST_DETECTIONS else 0.0
+        self._scale = min(1.0, top / _CUTS[0]) or 1.0
+        if top < LEAST_SCORE:
+            self.lack = (
+                f"the model detects almost nothing in it, with under {_FEWEST_DETECTIONS} scores above {LEAST_SCORE}"
+            )
+
+    @classmethod
+    def find(cls, survey: Survey, names: Sequence[str], told: bool) -> list[Metric]:
+        head = find_head(survey, names, told)
+        return [cls(head, survey)] if head else []
+
+    def interest(self, chunk: Chunk) -> np.ndarray:
+        counts = [
+            self._positive(each.scores[self._kept(each)], _CUTS[0]).sum() for each in self._head.read(chunk.reference)
+        ]
+        return np.resize(counts, len(chunk.positions))
+
+    def _kept(self, found: Found) -> np.ndarray:
+        return self._head.kept(found, LEAST_SCORE * self._scale)
+
+    def _positive(self, scores: np.ndarray, cut: float) -> np.ndarray:
+        return above(logit(scores), float(logit(np.array(cut * self._scale))))
+
+    def observe(self, chunk: Chunk) -> Part:
+        images = zip(self._head.read(chunk.reference), self._head.read(chunk.candidate), strict=True)
+        parts = [self._image(*pair) for pair in images]
+        part = {key: joined(parts, key) for key in parts[0]}
+        return part | {"by sample": np.resize(part["by sample"], len(chunk.positions))}
+
+    def _image(self, reference: Found, candidate: Found) -> Part:
+        ours, theirs = reference.at(self._kept(reference)), candidate.at(self._kept(candidate))
+        rows, partners = _matches(ours, theirs)
+        extra = np.setdiff1d(np.arange(len(theirs.scores)), partners)
+        # A row for each detection of either model: both scores, its class, and the IoU of its two boxes.
+        table = np.zeros((len(ours.scores) + len(extra), 4))
+        table[:, 0], table[:, 2] = np.r_[ours.scores, np.zeros(len(extra))], np.r_[ours.classes, theirs.classes[extra]]
+        table[rows, 1], table[len(ours.scores) :, 1] = theirs.scores[partners], theirs.scores[extra]
+        ours, theirs = ours.at(rows), theirs.at(partners)
+        table[rows, 3] = iou(ours.boxes, theirs.boxes)
+        part, sure = {"table": table}, ours.scores >= _CUTS[0] * self._scale
+        for name, values in ours.riders.items():
+            step = -(-values.shape[1] // _MOST_RIDER_VALUES)
+            part[f"rider {name}"] = np.stack([values[sure, ::step], theirs.riders[name][sure, ::step]], 1)
+        part["boxes"] = ours.boxes[sure]
+        if not self._head.picked:  # its anchors keep their places, so every one with a score is evidence
+            near = np.flatnonzero(np.maximum(reference.scores, candidate.scores) >= LEAST_SCORE * self._scale)
+            ours, theirs = reference.at(near), candidate.at(near)
+        weights = self._positive(np.maximum(ours.scores, theirs.scores), _CUTS[0])
+        logits = (logit(each.scores).clip(-4, 2) for each in (theirs, ours))
+        missed = 1 - iou(ours.boxes, theirs.boxes)
+        squares = np.subtract(*logits) ** 2 + _BOX_WEIGHT * missed**2
+        changed = np.abs(self._positive(table[:, 0], _CUTS[0]) - self._positive(table[:, 1], _CUTS[0])).sum()
+        return part | {
+            "noise": np.array([[weights @ squares, weights @ missed, weights.sum()]]),
+            "by sample": np.array([changed**2 / max(len(table), 1)]),
+        }
+
+    def conclude(self, parts: Sequence[Part]) -> dict[str, Finding]:
+        before, after, classes, overlap = joined(parts, "table").T
+        sure = np.maximum(before, after) >= _CUTS[0] * self._scale
+        count, lost = int(sure.sum()), int(np.sum(sure & (overlap == 0)))
+        positives = [[self._positive(each, cut) for each in (before, after)] for cut in _CUTS]
+        tallies = [tally(ours[:, None], theirs[:, None]) for ours, theirs in positives]
+        members = (classes[:, None] == np.unique(classes)).astype(np.float32)
+        squares, missed, weight = joined(parts, "noise").sum(0).tolist()
+        checks = [
+            # One box in a hundred is suppressed by another, or not, on the least change.
+            Check("the share of detections that both models have", max(lost - math.sqrt(lost), 0) / max(count, 1), 2),
+            Check("the F1 of the detections against FP32's", float(tallies[0][2, 0] / (tallies[0][:2].sum() + 4)), 5),
+            Check("the mean IoU of matched boxes", missed / (weight or 1), 4),
+            *(
+                shift(each, f"detections above {cut * self._scale:.2g}")
+                for cut, each in zip(_CUTS, tallies, strict=True)
+            ),
+            *(
+                weakest_class(tally(*(each[:, None] * members for each in positives[0])), _FEWEST_DETECTIONS, 15)
+                if count
+                else ()
+            ),
+        ]
+        share = 1 - lost / count if count else 1.0
+        fields = {
+            "kind": "detections",
+            "agreement": share,
+            "agreement_at_least": lower_bound(share, count) if count else 0.0,
+        }
+        fields |= {"task_noise": 0.0}
+        findings = {name: Finding(fields=fields) for name in self.outputs}
+        noise = squares / (weight or 1) + (1 - share) ** 2 * bool(self._head.picked)
+        findings[self.outputs[0]] = Finding(checks, fields | {"task_noise": noise}, joined(parts, "by sample"))
+        for name in (key.removeprefix("rider ") for key in parts[0] if key.startswith("rider ")):
+            more, own = _rider_checks(joined(parts, f"rider {name}"), joined(parts, "boxes")), findings[name]
+            noise = own.fields["task_noise"] + sum(each.loss / each.budgets for each in more)
+            findings[name] = Finding([*own.checks, *more], {**own.fields, "task_noise": noise}, own.by_sample)
+        return findings
 
 
-def _probabilities(logits: np.ndarray, background: int | None) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        if background is None:
-            return 1 / (1 + np.exp(-logits))
-        powers = np.exp(logits - logits.max(1, keepdims=True))
-        return np.delete(powers / powers.sum(1, keepdims=True), background, 1)
+def _matches(ours: Found, theirs: Found) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of each that are one object. The best detections choose first."""
+    fits = overlaps(ours.boxes, theirs.boxes) * (ours.classes[:, None] == theirs.classes)
+    pairs = []
+    for row in np.flatnonzero(fits.max(1, initial=0) >= _SAME_BOX_IOU):
+        if fits[row, partner := fits[row].argmax()] >= _SAME_BOX_IOU:
+            pairs.append((row, partner))
+            fits[:, partner] = 0
+    rows, partners = np.array(pairs, np.int64).reshape(-1, 2).T
+    return rows, partners
 
 
-def _columns(rows: np.ndarray) -> tuple[int, int, tuple[int, ...]] | None:
-    width = rows.shape[1]
-    for first in dict.fromkeys((0, width - 4, 1)):
-        rest = [column for column in range(width) if not first <= column < first + 4]
-        keys = tuple(column for column in rest if _is_whole(rows[:, column]))
-        scores = [column for column in rest if column not in keys]
-        if len(scores) == 1 and _is_score(rows[:, scores[0]]):
-            return first, scores[0], keys
-    return None
-
-
-def _is_whole(values: np.ndarray) -> bool:
-    return values.dtype.kind in "iuf" and np.array_equal(values, np.rint(values))
-
-
-def _is_score(values: np.ndarray) -> bool:
-    return values.dtype.kind == "f" and bool(np.all((values >= 0) & (values <= 1)))
+def _rider_checks(values: np.ndarray, boxes: np.ndarray) -> list[Check]:
+    """`values` is [matches, 2, columns]. Where a box lies says much about its keypoints, and that part is no signal."""
+    if not len(values):
+        return []
+    exact, error = values[:, 0].astype(np.float64), values[:, 1].astype(np.float64) - values[:, 0]
+    terms = np.c_[np.ones(len(boxes)), boxes][:, : len(boxes) // _MATCHES_PER_TERM]
+    signal = exact - terms @ np.linalg.lstsq(terms, exact)[0] if terms.size else exact
+    own, noise = np.sum(signal**2, 1), np.sum(error**2, 1)
+    # A small object's keypoints or mask count as much as a large one's.
+    each = noise / np.maximum(np.minimum(np.maximum(own, np.median(own)), np.sum(exact**2, 1)), 1e-30)
+    columns = np.sum(error**2, 0) / np.maximum(
+        np.sum(signal**2, 0), 1e-3 * len(exact) * min(1.0, float(np.mean(own))) + 1e-30
+    )
+    return [
+        Check("SQNR of what comes with each detection, in dB,", float(np.minimum(each, 1e6).mean()), 1, 0),
+        Check(
+            f"SQNR of column {columns.argmax()} of what comes with each detection, in dB,", float(columns.max()), 10, 0
+        ),
+    ]

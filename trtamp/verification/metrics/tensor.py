@@ -1,135 +1,226 @@
-"""One output's error against FP32, summed batch by batch."""
+"""The floors that hold whatever an output is.
+
+Signal is what varies between samples. Beside the average, each sample, channel and step has a floor of its own.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from trtamp.artifacts.verification import OutputErrors, decibels
-from trtamp.verification.metrics.classification import Margins, lower_bound
-
-MISSING = "the candidate has no output of that name"
+from trtamp.artifacts.verification import decibels
+from trtamp.verification.chunks import Chunk
+from trtamp.verification.metrics.base import Check, Finding, Metric, Part, joined, total
+from trtamp.verification.metrics.margins import Z_95, lower_bound
+from trtamp.verification.metrics.scores import class_rows, usual_class_axis
+from trtamp.verification.survey import Survey
 
 _GROUP_GAP = 100.0  # in energy: channels ten times apart in size are different quantities
-_NEGLIGIBLE = 1e-4
-_MOST_ANSWERS_PER_SAMPLE = 512
+_NEGLIGIBLE = 1e-8  # in energy
+_CONSTANT = 1e-13  # FP32's own rounding, in energy
+_FEW_CHANNELS = 16  # each of so few is a quantity of its own
+_FEW_VALUES = 8  # so few may all lie near zero by chance
+_LEAST_PROBABILITY = 0.03  # less than this is nobody's signal
+_SAMPLES_PER_WORST, _STEPS_PER_WORST = 500, 50
 
 
-class ErrorSums:
-    def __init__(self, may_be_scores: bool) -> None:
-        self._may_be_scores = may_be_scores
-        self._broken: str | None = None
-        self._floats = False
-        self._count = self._rows = self._answers = self._agreeing = self._labelled = 0
-        self._total = self._signal = self._noise = self._cosines = self._worst = 0.0
-        self._correct, self._latest = np.zeros(2), np.zeros(0)
-        self._channels: dict[tuple[int, int], np.ndarray] = {}
-        self._margins: list[Margins] = []
+class TensorMetric(Metric):
+    task = "values"
 
-    def add(
-        self, reference: np.ndarray, candidate: np.ndarray | None, samples: int, labels: np.ndarray | None
-    ) -> np.ndarray:
-        """Returns each sample's error as a share of its signal."""
-        self._floats, self._latest = reference.dtype.kind == "f", np.zeros(samples)
-        if candidate is None:
-            self._broken = MISSING
-        elif reference.shape != candidate.shape:
-            self._latest += math.inf
-            self._broken = f"its shape is {list(candidate.shape)} where FP32's is {list(reference.shape)}"
-        elif reference.size and self._floats:
-            self._add_floats(reference, candidate, samples, labels)
-        elif reference.size:
-            self._add_answers(reference, candidate, labels)
-            if reference.dtype.kind in "iu":
-                self._add_energies(reference, candidate, samples)
-        return self._latest
+    def __init__(self, name: str, centre: np.ndarray, squashed: bool) -> None:
+        """`centre` has size 1 along each axis whose size varies."""
+        self.outputs, self._name, self._centre, self._squashed = [name], name, centre, squashed
+        self.is_backstop, self.checks_channels = False, True
 
-    def _add_floats(
-        self, reference: np.ndarray, candidate: np.ndarray, samples: int, labels: np.ndarray | None
-    ) -> None:
-        finite = np.isfinite(reference) & np.isfinite(candidate)
-        if not finite.all():
-            wrong = ~finite & (reference != candidate) & ~(np.isnan(reference) & np.isnan(candidate))
-            if wrong.any():
-                self._broken = "it holds NaN or an infinity where FP32 does not"
-                count = samples if wrong.shape[:1] == (samples,) else 1
-                self._latest += np.where(wrong.reshape(count, -1).any(1), math.inf, 0)
-            filler = np.min(reference, where=finite, initial=0)
-            reference, candidate = np.where(finite, reference, filler), np.where(finite, candidate, filler)
-        self._add_energies(reference, candidate, samples)
-        shape = reference.shape[:2] if set(reference.shape[2:]) == {1} else reference.shape
-        axis = 1 if len(shape) > 3 else len(shape) - 1
-        if shape and shape[axis] > 1 and (len(shape) > 1 or samples == 1):
-            rows = [
-                np.moveaxis(each.reshape(shape), axis, -1).reshape(-1, shape[axis]) for each in (reference, candidate)
-            ]
-            self._add_answers(rows[0].argmax(1), rows[1].argmax(1), labels)
-            if self._may_be_scores:
-                step = -(-len(rows[0]) // (samples * _MOST_ANSWERS_PER_SAMPLE))
-                with np.errstate(over="ignore", invalid="ignore"):
-                    self._margins.append(Margins.of(rows[0][::step], rows[1][::step]))
+    @classmethod
+    def find(cls, survey: Survey, names: Sequence[str], told: bool) -> list[TensorMetric]:
+        moments = {name: _Moments() for name in names}
+        for chunk in survey:
+            for name in names:
+                moments[name].add(chunk.pair(name)[0])
+        return [
+            cls(name, each.centre(), each.is_bounded and survey.is_squashed(name)) for name, each in moments.items()
+        ]
 
-    def _add_energies(self, reference: np.ndarray, candidate: np.ndarray, samples: int) -> None:
-        exact = np.atleast_1d(reference).astype(np.float64)
-        error = np.atleast_1d(candidate) - exact
-        rows = samples if exact.shape[0] == samples else 1
-        signal, noise, cross = (
-            np.einsum("ij,ij->i", a.reshape(rows, -1), b.reshape(rows, -1))
-            for a, b in ((exact, exact), (error, error), (exact, error))
+    def observe(self, chunk: Chunk) -> Part:
+        reference, candidate = chunk.pair(self._name)
+        count = len(chunk.positions)
+        part: Part = {"samples": np.zeros((count, 5)), "floats": np.array(reference.dtype.kind == "f")}
+        if not reference.size:
+            return part
+        rows = [class_rows(each, usual_class_axis(each)) if each.ndim > 1 else each for each in (reference, candidate)]
+        if reference.dtype.kind != "f" or (reference.ndim > 1 and rows[0].shape[1] > 1):
+            answers = [each.argmax(1) for each in rows] if reference.dtype.kind == "f" else [reference, candidate]
+            part["answers"] = np.array([np.sum(answers[0] == answers[1]), answers[0].size])
+            if chunk.labels is not None and answers[0].size == count:
+                right = [each.ravel() == chunk.labels for each in answers]
+                part["labelled"] = np.array([*map(np.sum, (*right, right[0] != right[1])), count])
+        return part | self._energies(reference, candidate, chunk) if reference.dtype.kind in "fiu" else part
+
+    def _energies(self, reference: np.ndarray, candidate: np.ndarray, chunk: Chunk) -> Part:
+        count = len(chunk.positions)
+        finite = np.isfinite(reference)
+        exact = (reference if finite.all() else np.where(finite, reference, 0)).astype(np.float64)
+        error = (candidate if finite.all() else np.where(finite, candidate, 0)) - exact
+        fits = self._centre.ndim == exact.ndim and all(
+            a in (1, b) for a, b in zip(self._centre.shape, exact.shape, strict=True)
         )
-        norms = np.sqrt(signal * np.maximum(signal + 2 * cross + noise, 0))
-        self._cosines += float(np.divide(signal + cross, norms, out=(noise == 0).astype(float), where=norms > 0).sum())
-        self._latest += np.divide(noise, signal, out=(noise > 0).astype(float), where=signal > 0)
-        self._rows += rows
-        self._count += exact.size
-        self._total += float(exact.sum())
-        self._signal += float(signal.sum())
-        self._noise += float(noise.sum())
-        self._worst = max(self._worst, float(error.max()), float(-error.min()))
-        for axis in {1, exact.ndim - 1} if exact.ndim > 1 else ():
+        varying = exact - self._centre if fits else exact
+        pairs = ((exact, exact), (varying, varying), (error, error), (exact, error))
+        sums = [np.einsum("ij,ij->i", a.reshape(len(a), -1), b.reshape(len(a), -1)) for a, b in pairs]
+        samples = np.stack([*sums, np.full(len(exact), exact.size / len(exact))], 1)
+        part = {"samples": samples if len(exact) == count else samples.repeat(count, 0) / count}
+        part["worst"] = np.array([error.max(), -error.min()])
+        for axis in {1, exact.ndim - 1} if exact.ndim > 1 and fits and self.checks_channels else ():
             size = exact.shape[axis]
-            views = (each.reshape(math.prod(exact.shape[:axis]), size, -1) for each in (exact, error))
-            sums = np.stack(
-                [*(np.einsum("ijk,ijk->j", each, each) for each in views), np.full(size, exact.size / size)]
+            if size > 1 and size == self._centre.shape[axis]:
+                views = [each.reshape(math.prod(exact.shape[:axis]), size, -1) for each in (exact, varying, error)]
+                energies = [np.einsum("ijk,ijk->j", each, each) for each in views]
+                part[f"axis {axis}"] = np.stack(
+                    [*energies, np.count_nonzero(views[0], (0, 2)), np.full(size, exact.size / size)]
+                )
+        if exact.ndim == 3 and exact.shape[2] >= _FEW_CHANNELS and not self.is_backstop:
+            real = chunk.real_steps(exact.shape[:2])
+            power, noise = (np.einsum("ijk,ijk->ij", each, each)[real] for each in (exact, error))
+            part["steps"] = _share(
+                noise, np.maximum(power, self._least(exact.shape[2], power.max(initial=0) / exact.shape[2]))
             )
-            self._channels[axis, size] = self._channels.get((axis, size), 0) + sums
+        return part
 
-    def _add_answers(self, reference: np.ndarray, candidate: np.ndarray, labels: np.ndarray | None) -> None:
-        self._answers += reference.size
-        self._agreeing += int(np.sum(reference == candidate))
-        if labels is not None and reference.size == labels.size:
-            self._labelled += labels.size
-            self._correct += [np.sum(each.ravel() == labels) for each in (reference, candidate)]
+    def _least(self, values: Any, greatest_power: float) -> Any:
+        """The energy below which so many values hold no signal."""
+        return values * (_LEAST_PROBABILITY**2 if self._squashed else _NEGLIGIBLE * min(1.0, greatest_power))
 
-    def result(self) -> OutputErrors:
-        margins = Margins.joined(self._margins)
-        scores = margins is not None and margins.decisive
-        errors = OutputErrors(kind="values" if self._floats else "integers", broken=self._broken)
-        if scores:  # dense ones have an answer for each token or pixel
-            errors = errors.replace(kind="scores" if self._answers <= self._rows else "dense scores")
-        if self._count and not self._broken:
-            variance = self._signal - self._total**2 / self._count
-            errors = errors.replace(
-                sqnr_db=decibels(self._signal, self._noise),
-                centred_db=decibels(variance if variance > 1e-6 * self._signal else self._signal, self._noise),
-                weakest_group_db=min((db for sums in self._channels.values() for db in _groups(*sums)), default=None),
-                cosine=min(self._cosines / self._rows, 1.0),
-                max_abs_error=self._worst,
+    def conclude(self, parts: Sequence[Part]) -> dict[str, Finding]:
+        floats = bool(parts[0]["floats"])
+        fields: dict[str, Any] = {"kind": "values" if floats else "integers"}
+        checks = []
+        if np.ndim(answers := total(parts, "answers")):
+            share = float(answers[0] / answers[1])
+            fields |= {"agreement": share, "agreement_at_least": lower_bound(share, int(answers[1]))}
+            checks += [] if floats else [Check("the share of unchanged values", 1 - share, 1)]
+        if np.ndim(labelled := total(parts, "labelled")):
+            before, after, changed, count = labelled.tolist()
+            fields["top1"] = (before / count, after / count)
+            proven = (before - after - Z_95 * math.sqrt(changed)) / max(before, 1)
+            checks.append(Check("the share of top-1 that the labels leave possible", max(proven, 0), 1))
+        power, signal, noise, cross, sizes = joined(parts, "samples").T
+        if not sizes.any():
+            return {self._name: Finding(checks, fields)}
+        norms = np.sqrt(power * np.maximum(power + 2 * cross + noise, 0))
+        cosines = np.divide(power + cross, norms, out=(noise == 0).astype(float), where=norms > 0)[sizes > 0]
+        fields |= {
+            "sqnr_db": decibels(power.sum(), noise.sum()),
+            "centred_db": decibels(signal.sum(), noise.sum()),
+            "cosine": min(float(cosines.mean()), 1.0),
+            "max_abs_error": float(joined(parts, "worst").max()),
+        }
+        by_sample = _share(noise, self._sample_signals(power, signal, sizes))
+        if floats:
+            average = Check(
+                "SQNR of what varies between samples, in dB,",
+                float(_share(noise.sum(), signal.sum())),
+                4 if self.is_backstop else 1,
+                0,
             )
-        if self._answers:
-            share = self._agreeing / self._answers
-            errors = errors.replace(agreement=share, agreement_at_least=lower_bound(share, self._answers))
-        if margins is not None and scores and not self._broken:
-            expected, kept = margins.estimate(lower_bound(1 - self._agreeing / self._answers, self._answers))
-            errors = errors.replace(expected_agreement=expected, score_kept=kept)
-        return errors.replace(top1=tuple((self._correct / self._labelled).tolist())) if self._labelled else errors
+            sample = Check(
+                "SQNR of the worst samples, in dB,",
+                _worst(by_sample, _SAMPLES_PER_WORST),
+                40 if self.is_backstop else 10,
+                0,
+            )
+            groups, channels = self._channel_checks(parts)
+            checks += [average, sample, *groups, *channels]
+            if (steps := joined(parts, "steps")).size:
+                checks.append(Check("SQNR of the worst steps, in dB,", _worst(steps, _STEPS_PER_WORST), 20, 0))
+            fields["weakest_group_db"] = min((decibels(1, each.loss) for each in groups), default=None)
+            # Quiet samples and small channels must show in what the search ranks layers by.
+            local = (each.loss / each.budgets for each in (sample, *groups, *channels))
+            fields["task_noise"] = max(average.loss, average.budgets * max(local))
+        return {self._name: Finding(checks, fields, by_sample)}
+
+    def _sample_signals(self, power: np.ndarray, signal: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """A quiet sample's signal is its own size. One that merely lies near the mean has the usual signal."""
+        usual = np.median(signal / np.maximum(sizes, 1)) * sizes
+        if (width := sizes.max()) < _FEW_VALUES:
+            # The quietest fifth, over what that fifth of a chi-squared variable is (Wilson and Hilferty).
+            ninths = 2 / (9 * max(width, 1))
+            power = np.maximum(
+                power,
+                np.quantile(power[power > 0] if power.any() else power, 0.2) / (1 - ninths - 0.84 * ninths**0.5) ** 3,
+            )
+            usual = np.maximum(usual, signal.mean())
+        own = np.where(power > 0, np.minimum(power, np.maximum(signal, usual)), usual)
+        return np.maximum(own, self._least(sizes, float((signal / np.maximum(sizes, 1)).max())))
+
+    def _channel_checks(self, parts: Sequence[Part]) -> tuple[list[Check], list[Check]]:
+        groups, channels = [], []
+        for key in sorted({key for part in parts for key in part if key.startswith("axis")}):
+            power, signal, noise, active, counts = total(parts, key)
+            signal = np.where(signal > _CONSTANT * power, signal, power)
+            # A channel that is nearly always zero shows too little of its signal.
+            signal = np.where(
+                active < counts / 4, np.maximum(signal, np.median(signal[active > 0]) if active.any() else 0), signal
+            )
+            signal = np.maximum(signal, self._least(counts, float((signal / counts).max())))
+            shares = _share(noise, signal)
+            budgets = (1 if len(shares) <= _FEW_CHANNELS else 10) * (4 if self.is_backstop else 1)
+            name = f"SQNR at index {shares.argmax()} of {key}, in dB,"
+            channels.append(Check(name, _worst(shares, _SAMPLES_PER_WORST), budgets, 0))
+            order = np.argsort(signal)
+            gaps = np.flatnonzero(signal[order[1:]] > _GROUP_GAP * signal[order[:-1]]) + 1
+            worst = [
+                float(_share(noise[each].sum(), signal[each].sum())) for each in np.split(order, gaps) if len(gaps)
+            ]
+            groups += [Check("SQNR of one group of channels, in dB,", max(worst), 1, 0)] if worst else []
+        return groups, channels
 
 
-def _groups(signal: np.ndarray, noise: np.ndarray, counts: np.ndarray) -> list[float]:
-    """The SQNR of each group of channels, if there are several. Dead channels are no group."""
-    power = signal / counts
-    alive = np.flatnonzero(power > _NEGLIGIBLE**2 * min(1.0, power.max()))
-    order = alive[np.argsort(power[alive])]
-    gaps = np.flatnonzero(power[order[1:]] > _GROUP_GAP * power[order[:-1]]) + 1
-    return [decibels(signal[group].sum(), noise[group].sum()) for group in np.split(order, gaps) if len(gaps)]
+class _Moments:
+    """The mean of each position of an output. Axes whose size varies are averaged over."""
+
+    def __init__(self) -> None:
+        self._sums = self._counts = np.zeros(0)
+        self._power, self.is_bounded = 0.0, True
+
+    def add(self, array: np.ndarray) -> None:
+        if not array.size or array.dtype.kind not in "fiu":
+            return
+        values = np.nan_to_num(array, posinf=0, neginf=0).astype(np.float64)
+        sums = values.sum(0, keepdims=True)
+        counts = np.full([1] * sums.ndim, float(len(values)))
+        self._power += float(np.vdot(values, values))
+        self.is_bounded &= bool(values.min() >= 0 and values.max() <= 1)
+        if self._sums.size:
+            shared = [a if a == b else 1 for a, b in zip(sums.shape, self._sums.shape, strict=False)]
+            shape = shared if sums.ndim == self._sums.ndim else [1] * self._sums.ndim
+            (sums, counts), (earlier, more) = _reduced(sums, counts, shape), _reduced(self._sums, self._counts, shape)
+            sums, counts = sums + earlier, counts + more
+        self._sums, self._counts = sums, counts
+
+    def centre(self) -> np.ndarray:
+        """An output that never varies, or has one sample, has only its own values for a signal."""
+        for shape in (self._sums.shape, [1] * self._sums.ndim) if self._sums.size else ():
+            sums, counts = _reduced(self._sums, self._counts, shape)
+            if self._power - float((sums**2 / counts).sum()) > _CONSTANT * self._power:
+                return np.broadcast_to(sums / counts, self._sums.shape)
+        return np.zeros(self._sums.shape)
+
+
+def _reduced(sums: np.ndarray, counts: np.ndarray, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    axes = tuple(axis for axis in range(sums.ndim) if len(shape) != sums.ndim or shape[axis] != sums.shape[axis])
+    summed = sums.sum(axes, keepdims=True).reshape(shape)
+    return summed, counts.reshape([1] * len(shape)) * (sums.size / summed.size)
+
+
+def _share(noise: Any, signal: Any) -> np.ndarray:
+    noise = np.asarray(noise, np.float64)
+    return np.divide(noise, signal, out=np.array(noise > 0, np.float64), where=signal > 0)
+
+
+def _worst(shares: np.ndarray, among: int) -> float:
+    """The mean of the worst one in so many, so that more data is no stricter."""
+    return float(np.sort(shares)[len(shares) // -among :].mean())

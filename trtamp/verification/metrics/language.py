@@ -1,0 +1,93 @@
+"""Language models, judged by perplexity and by KL divergence from FP32."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from trtamp.verification.chunks import Chunk
+from trtamp.verification.metrics.base import Check, Finding, Metric, Part, total
+from trtamp.verification.metrics.margins import Z_95, lower_bound
+from trtamp.verification.metrics.scores import ClassScores, ScoreMetric
+from trtamp.verification.survey import Survey
+
+_SMALLEST_VOCABULARY = 64
+_ROWS_AT_ONCE = 128
+
+
+def token_input(survey: Survey, scores: ClassScores) -> str | None:
+    """The input that holds a token of the output's own vocabulary for each step."""
+    if scores.rank != 3 or scores.axis != 2 or scores.classes < _SMALLEST_VOCABULARY:
+        return None
+    for name, first in survey.examples[0].feed.items():
+        if first.dtype.kind not in "iu" or re.search("mask|position|type|segment", name.lower()):
+            continue
+        pairs = [(each.feed[name], each.pair(scores.name)[0]) for each in survey.examples]
+        if all(
+            ids.shape == logits.shape[:2] and ids.size and 0 <= ids.min() <= ids.max() < scores.classes
+            for ids, logits in pairs
+        ):
+            return name
+    return None
+
+
+class Language(ScoreMetric):
+    task = "language"
+
+    def __init__(self, scores: ClassScores, told: bool, tokens: str | None = None) -> None:
+        super().__init__(scores, True)
+        self._tokens = tokens
+
+    @classmethod
+    def fits(cls, survey: Survey, scores: ClassScores, told: bool) -> bool:
+        return told or token_input(survey, scores) is not None
+
+    @classmethod
+    def find(cls, survey: Survey, names: Sequence[str], told: bool) -> Iterator[Metric]:
+        for scores in filter(None, (survey.reading(ClassScores.of, name) for name in names)):
+            if told or (survey.head(scores.name) and cls.fits(survey, scores, told)):
+                yield cls(scores, told, token_input(survey, scores))
+
+    def observe(self, chunk: Chunk) -> Part:
+        reference, candidate = self.scores.rows(chunk)
+        ids = chunk.feed[self._tokens] if self._tokens else np.zeros((len(reference), 1), np.int64)
+        real = chunk.real_steps(ids.shape)
+        following = np.where(np.roll(real, -1, 1), np.roll(ids, -1, 1), -1)
+        following[:, -1] = -1
+        rows, sums = np.flatnonzero(real), np.zeros(7)
+        for part in np.array_split(rows, -(-len(rows) // _ROWS_AT_ONCE)):
+            exact, rounded = _log_softmax(reference[part]), _log_softmax(candidate[part])
+            targets = following.ravel()[part]
+            known = np.flatnonzero(targets >= 0)
+            surprise = -exact[known, targets[known]]
+            rise = -rounded[known, targets[known]] - surprise
+            divergence = np.einsum("ij,ij->i", np.exp(exact), exact - rounded).sum(dtype=np.float64)
+            changed = np.sum(exact.argmax(1) != rounded.argmax(1))
+            sums += [divergence, changed, len(part), surprise.sum(), rise.sum(), rise @ rise, len(known)]
+        return {"sums": sums}
+
+    def conclude(self, parts: Sequence[Part]) -> dict[str, Finding]:
+        divergence, changed, count, surprise, rise, squares, known = total(parts, "sums").tolist()
+        # If text follows FP32's own probabilities, its perplexity rises by the exponential of the KL divergence.
+        expected = math.expm1(min(max(divergence / count, 0), 50))
+        checks, seen = [Check("the share of perplexity kept, by KL divergence,", expected, 1, 1)], 0.0
+        if known and surprise / known < math.log(self.scores.classes):  # it does predict the next token
+            seen = math.expm1(min(rise / known, 50))
+            proven = math.expm1(min((rise - Z_95 * math.sqrt(squares)) / known, 50))
+            checks.append(Check("the share of perplexity that the text leaves possible", max(proven, 0), 1, 1))
+        fields = {
+            "kind": "dense scores",
+            "agreement": 1 - changed / count,
+            "agreement_at_least": lower_bound(1 - changed / count, int(count)),
+            "perplexity_rise": max(expected, seen),
+            "task_noise": expected,
+        }
+        return {self.scores.name: Finding(checks, fields)}
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))

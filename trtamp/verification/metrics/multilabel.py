@@ -1,0 +1,127 @@
+"""Scores that users cut at a threshold: several labels, rare events, masks and heat maps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from trtamp.verification.chunks import Chunk
+from trtamp.verification.metrics.base import Check, Finding, Metric, Part, total
+from trtamp.verification.metrics.scores import ClassScores, above, class_rows, logit, sums_to_one
+from trtamp.verification.survey import Survey
+
+_PRIOR = 4.0
+"""Positives that are taken to be unchanged, so that one near the threshold does not decide for its class."""
+_FEWEST_POSITIVES = 8
+_MOSTLY_NEGATIVE = 0.25  # standard deviations; a softmax's logits have a mean near zero, or one winner in each row
+
+
+def tally(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
+    """For each class, from `above`: FP32's positives, the candidate's, the changes and their squares."""
+    changes = np.abs(candidate - reference)
+    return np.stack([each.sum(0, np.float64) for each in (reference, candidate, changes, changes**2)])
+
+
+def weakest_class(tallies: np.ndarray, fewest: float = 0, budgets: float = 5) -> list[Check]:
+    before, after, changed, _ = tallies
+    losses = np.where(np.maximum(before, after) >= fewest, changed / (before + after + _PRIOR), 0)
+    return (
+        [Check(f"the F1 of class {losses.argmax()} against FP32's answers", float(losses.max()), budgets)]
+        if len(losses) > 1
+        else []
+    )
+
+
+def shift(tallies: np.ndarray, what: str) -> Check:
+    """Noise moves the count too, so one standard error is taken off."""
+    before, after, _, squares = tallies.sum(1).tolist()
+    moved = max(abs(after - before) - math.sqrt(squares), 0)
+    return Check(f"the ratio of the two models' counts of {what}", moved / (max(before, after) + _PRIOR), 2)
+
+
+class Multilabel(Metric):
+    task = "multilabel"
+
+    def __init__(
+        self, name: str, axis: int, columns: np.ndarray | slice, logits: bool, cuts: Sequence[float], sets: bool
+    ) -> None:
+        """`columns` are the indices of `axis` that hold scores. With `sets`, each sample's labels make one answer."""
+        self.outputs, self._name, self._axis, self._columns = [name], name, axis, columns
+        self._logits, self._cuts, self._sets = logits, cuts, sets
+
+    @classmethod
+    def find(cls, survey: Survey, names: Sequence[str], told: bool) -> Iterator[Metric]:
+        for name in filter(survey.are_floats, names):
+            arrays = [each.reshape(-1, 1) if each.ndim < 2 else each for each in survey.arrays(name)]
+            scores, squashed = survey.reading(ClassScores.of, name), survey.is_squashed(name)
+            for axis in dict.fromkeys((scores.axis, 1) if scores else (0,)):
+                if axis and len({each.shape[axis] for each in arrays}) > 1:
+                    continue
+                rows = np.concatenate([class_rows(each, axis) if axis else each.reshape(-1, 1) for each in arrays])
+                bounded = (rows.min(0) >= 0) & (rows.max(0) <= 1)
+                sets = axis == 1 and arrays[0][0].size == rows.shape[1] > 1
+                if bounded.all() or (squashed and bounded.any()):
+                    if told or rows.shape[1] <= 2 or not sums_to_one(rows, 1):
+                        cuts = [0.0, *(_top_cut(logit(rows[:, bounded])) if squashed or told else ())]
+                        yield cls(
+                            name,
+                            axis,
+                            np.flatnonzero(bounded),
+                            False,
+                            cuts,
+                            sets and (squashed or told) and not sums_to_one(rows, 1),
+                        )
+                    break
+                if told or (survey.head(name) and _may_be_logits(rows)):
+                    yield cls(name, axis, slice(None), True, [0.0], sets)
+                    break
+
+    def observe(self, chunk: Chunk) -> Part:
+        rows = [
+            (class_rows(each, self._axis) if self._axis else each.reshape(-1, 1))[:, self._columns]
+            for each in chunk.pair(self._name)
+        ]
+        logits = rows if self._logits else list(map(logit, rows))
+        positives = [[above(each, cut) for each in logits] for cut in self._cuts]
+        part = {"tallies": np.stack([tally(*each) for each in positives])}
+        if self._sets:
+            unchanged = np.prod(1 - np.abs(positives[0][1] - positives[0][0]), 1)
+            part["sets"] = np.array([np.sum(1 - unchanged), len(unchanged)])
+        return part
+
+    def conclude(self, parts: Sequence[Part]) -> dict[str, Finding]:
+        checks = []
+        for tallies, what in zip(total(parts, "tallies"), ("positives", "highest scores"), strict=False):
+            before, after, changed, _ = tallies.sum(1).tolist()
+            checks += [
+                Check(f"the F1 of the {what} against FP32's", changed / (before + after + _PRIOR), 2.5),
+                shift(tallies, what),
+            ]
+            checks += weakest_class(tallies) if what == "positives" else []
+        if self._sets:
+            changed, count = total(parts, "sets").tolist()
+            checks.append(Check("the estimated share of unchanged sets of labels", changed / count, 6))
+        return {self._name: Finding(checks)}
+
+
+def _top_cut(logits: np.ndarray) -> list[float]:
+    """Where positives are rare, users cut lower, and the highest scores are the only evidence."""
+    values = np.sort(logits, None)
+    rare = len(values) >= 4 * _FEWEST_POSITIVES and values[-_FEWEST_POSITIVES] < -1
+    return [float(values[-_FEWEST_POSITIVES])] if rare else []
+
+
+def _may_be_logits(rows: np.ndarray) -> bool:
+    """Whether the caller may apply a sigmoid: there is one score, or few are positive and not always one in a row."""
+    positives = np.sum(rows > 0, 1)
+    if not positives.any() or positives.min() == rows.shape[1]:
+        return False
+    if rows.shape[1] == 1:
+        return True
+    sparse = (
+        rows.mean(dtype=np.float64) < -_MOSTLY_NEGATIVE * rows.std(dtype=np.float64)
+        and positives.mean() < rows.shape[1] / 3
+    )
+    return bool(sparse and (np.mean(positives > 1) >= 0.1 or np.mean(positives == 0) >= 0.5))

@@ -1,0 +1,66 @@
+"""FP32's outputs on a set of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from trtamp.data.samples import Batch, Samples
+from trtamp.data.spool import Spool
+from trtamp.errors import InputError
+from trtamp.graph.model import Model
+from trtamp.progress import Progress
+from trtamp.verification.chunks import Outputs
+from trtamp.verification.simulator import SimulatorRunner, as_array
+
+_MOST_RECORDED_BYTES = 2**31
+
+
+class Recording:
+    """Outputs that calibration's pass gives for free. It gives up on more than the disk should hold."""
+
+    def __init__(self) -> None:
+        self.spool: Spool | None = Spool()
+
+    def add(self, outputs: Mapping[str, Any]) -> None:
+        if self.spool is not None:
+            self.spool.append({name: as_array(each) for name, each in outputs.items()})
+            self.spool = self.spool if self.spool.nbytes <= _MOST_RECORDED_BYTES else None
+
+
+class Reference:
+    """Iterating gives each batch and its outputs: from the disk, or by running the source again."""
+
+    def __init__(self, source: Model, samples: Samples, progress: Progress, spool: Spool | None = None) -> None:
+        self.source, self.samples, self.progress, self.spool = source, samples, progress, spool
+
+    @classmethod
+    def kept(
+        cls, source: Model, samples: Samples, progress: Progress, given: Iterable[Outputs] | None = None
+    ) -> Reference:
+        """`given` holds outputs for each batch that stand in for the source's own."""
+        spool = Spool()
+        for _, outputs in cls(source, samples, progress) if given is None else zip(samples, given, strict=True):
+            spool.append(outputs)
+        return cls(source, samples, progress, spool)
+
+    @property
+    def nbytes(self) -> int:
+        return self.spool.nbytes if self.spool else 0
+
+    def __iter__(self) -> Iterator[tuple[Batch, Outputs]]:
+        if self.spool is not None:
+            yield from zip(self.samples, self.spool, strict=True)
+            return
+        with SimulatorRunner(self.source, self.samples.calls, rounding=False) as runner:
+            yield from runner.run_all(self.samples, self.progress, "reference")
+
+    def require_numbers(self) -> None:
+        for batch, outputs in self:
+            for name in (name for name, each in outputs.items() if each.dtype.kind == "f" and np.isnan(each).any()):
+                raise InputError(
+                    f"The FP32 model itself gives NaN in {name!r} for the batch that starts at sample "
+                    f"{batch.positions[0]}, so there is nothing to compare with. Check that batch and the model."
+                )
