@@ -90,10 +90,11 @@ class StoredArray(LazyArray):
     def __init__(self, path: Path, header: Header, member: str | None = None, owner: object = None) -> None:
         self._path, self._header, self._member, self._owner = path, header, member, owner
         self.shape, self.dtype = header.shape, header.dtype
+        self._offset = 0
 
     def whole(self) -> np.ndarray:
-        with self._opened() as stream:
-            return self._read(stream, 0, self.shape)
+        with self._opened() as (stream, offset):
+            return self._read(stream, offset, 0, self.shape)
 
     @contextmanager
     def reader(self) -> Iterator[Read]:
@@ -102,23 +103,36 @@ class StoredArray(LazyArray):
 
     @contextmanager
     def _row_reader(self) -> Iterator[Read]:
-        with self._opened() as stream:
-            yield lambda start, stop: self._read(stream, start, (min(stop, len(self)) - start, *self.shape[1:]))
+        with self._opened() as (stream, offset):
+            yield lambda start, stop: self._read(stream, offset, start, (min(stop, len(self)) - start, *self.shape[1:]))
 
-    def _read(self, stream: IO[bytes], row: int, shape: tuple[int, ...]) -> np.ndarray:
+    def _read(self, stream: IO[bytes], offset: int, row: int, shape: tuple[int, ...]) -> np.ndarray:
         require_readable(math.prod(shape) * self.dtype.itemsize, f"'{self._path}'")
         with _decoding(self._path):
-            stream.seek(self._header.start + row * math.prod(self.shape[1:]) * self.dtype.itemsize)
+            stream.seek(offset + self._header.start + row * math.prod(self.shape[1:]) * self.dtype.itemsize)
             return self._header.values(stream, shape)
 
     @contextmanager
-    def _opened(self) -> Iterator[IO[bytes]]:
+    def _opened(self) -> Iterator[tuple[IO[bytes], int]]:
+        """A stream, and where the array's header starts in it.
+
+        Seeking in an archive reads all that it passes. So once a pass has checked the CRC, the file is read directly.
+        """
         with ExitStack() as stack:
             with _decoding(self._path):
-                stream: IO[bytes] = stack.enter_context(open(self._path, "rb"))
-                if self._member is not None:
-                    stream = stack.enter_context(stack.enter_context(zipfile.ZipFile(stream)).open(self._member))
-            yield stream
+                file = stack.enter_context(open(self._path, "rb"))
+                if self._member is not None and not self._offset:
+                    archive = stack.enter_context(zipfile.ZipFile(file))
+                    member, stream = archive.getinfo(self._member), stack.enter_context(archive.open(self._member))
+                    start = file.tell()
+                else:
+                    member = None
+            if member is None:
+                yield file, self._offset
+                return
+            yield stream, 0
+            if member.compress_type == zipfile.ZIP_STORED and stream.tell() == member.file_size:
+                self._offset = start
 
 
 class OneRow(LazyArray):

@@ -57,6 +57,10 @@ class Reference:
         with SimulatorRunner(self.source, self.samples.calls, rounding=False) as runner:
             yield from runner.run_all(self.samples, self.progress, "reference")
 
+    def outputs(self) -> Iterable[Outputs]:
+        """Those of each batch, with no need to read its inputs."""
+        return (outputs for _, outputs in self) if self.spool is None else self.spool
+
     def require_numbers(self) -> None:
         for batch, outputs in self:
             for name in (name for name, each in outputs.items() if each.dtype.kind == "f" and np.isnan(each).any()):

@@ -131,7 +131,8 @@ class Verifier:
         seen = Observed(self.samples.count, parts={metric: [] for metric in self.metrics})
         unordered = {name for metric in self.metrics for name in metric.unordered}
         triples = (
-            (batch, expected, actual) for (batch, actual), (_, expected) in zip(results, self.reference, strict=True)
+            (batch, expected, actual)
+            for (batch, actual), expected in zip(results, self.reference.outputs(), strict=True)
         )
         try:
             for chunk in chunked(triples, self._labels):

@@ -62,25 +62,32 @@ class TensorMetric(Metric):
 
     def _energies(self, reference: np.ndarray, candidate: np.ndarray, chunk: Chunk) -> Part:
         count = len(chunk.positions)
-        finite = np.isfinite(reference)
-        exact = (reference if finite.all() else np.where(finite, reference, 0)).astype(np.float64)
-        error = (candidate if finite.all() else np.where(finite, candidate, 0)) - exact
+        low, high = float(reference.min()), float(reference.max())
+        if not math.isfinite(high - low):  # both models have the same infinities
+            reference, candidate = (np.where(np.isfinite(reference), each, 0) for each in (reference, candidate))
+        # FP32 is twice as fast, where it holds the squares. The errors of a ruined candidate may still overflow.
+        usual = reference.dtype == np.float32 and 1e-6 < max(high, -low) < 1e12
+        exact = reference if usual else reference.astype(np.float64)
+        error = np.subtract(candidate, exact, dtype=exact.dtype)
+        worst = max(float(error.max()), -float(error.min()))
+        if usual and worst > 1e12:
+            exact, error = exact.astype(np.float64), error.astype(np.float64)
         fits = self._centre.ndim == exact.ndim and all(
             a in (1, b) for a, b in zip(self._centre.shape, exact.shape, strict=True)
         )
-        varying = exact - self._centre if fits else exact
+        varying = exact - self._centre.astype(exact.dtype, copy=False) if fits else exact
         pairs = ((exact, exact), (varying, varying), (error, error), (exact, error))
         sums = [np.einsum("ij,ij->i", a.reshape(len(a), -1), b.reshape(len(a), -1)) for a, b in pairs]
         samples = np.stack([*sums, np.full(len(exact), exact.size / len(exact))], 1)
         part = {"samples": samples if len(exact) == count else samples.repeat(count, 0) / count}
-        part["worst"] = np.array([error.max(), -error.min()])
+        part["worst"] = np.array([worst])
         for axis in {1, exact.ndim - 1} if exact.ndim > 1 and fits and self.checks_channels else ():
             size = exact.shape[axis]
             if size > 1 and size == self._centre.shape[axis]:
                 views = [each.reshape(math.prod(exact.shape[:axis]), size, -1) for each in (exact, varying, error)]
                 energies = [np.einsum("ijk,ijk->j", each, each) for each in views]
                 part[f"axis {axis}"] = np.stack(
-                    [*energies, np.count_nonzero(views[0], (0, 2)), np.full(size, exact.size / size)]
+                    [*energies, np.einsum("ijk->j", views[0] != 0, dtype=np.int64), np.full(size, exact.size / size)]
                 )
         if exact.ndim == 3 and exact.shape[2] >= _FEW_CHANNELS and not self.is_backstop:
             real = chunk.real_steps(exact.shape[:2])
@@ -189,7 +196,7 @@ class _Moments:
     def add(self, array: np.ndarray) -> None:
         if not array.size or array.dtype.kind not in "fiu":
             return
-        values = np.nan_to_num(array, posinf=0, neginf=0).astype(np.float64)
+        values = (array if np.isfinite(array).all() else np.nan_to_num(array, posinf=0, neginf=0)).astype(np.float64)
         sums = values.sum(0, keepdims=True)
         counts = np.full([1] * sums.ndim, float(len(values)))
         self._power += float(np.vdot(values, values))
