@@ -88,8 +88,8 @@ def test_only_images_drawn_from_across_the_folder_are_decoded(tmp_path):
         save(tmp_path / f"{index // 4}/{index}.png", picture(4, 4 + index))
     (tmp_path / "0/1.png").write_text("never read")
     samples = read(tmp_path, "unit", limit=3)
-    assert list(map(samples.name, samples.positions)) == ["0/0.png", "1/4.png", "2/8.png"]
-    assert samples.shapes["x"] == ((1, 3, 4, 4), (1, 3, 4, 12))
+    assert list(map(samples.name, samples.positions)) == ["0/0.png", "1/7.png", "2/9.png"]
+    assert samples.shapes["x"] == ((1, 3, 4, 4), (1, 3, 4, 13))
     with pytest.raises(trtamp.InputError, match=r"Cannot decode the image '.*0/1\.png'"):
         read(tmp_path, "unit")
 

@@ -37,7 +37,14 @@ def test_a_folder_mixes_samples_and_batches_in_natural_order(tmp_path):
     samples = read_samples(tmp_path, X)
     assert np.array_equal(joined(samples), x)
     assert [samples.name(0), samples.name(4)] == ["1.npy", "10.npz, sample 1"]
-    assert np.array_equal(joined(read_samples(tmp_path, X, 3)), x[::2])
+    assert np.array_equal(joined(read_samples(tmp_path, X, 3)), x[[0, 3, 5]])
+
+
+@pytest.mark.parametrize("period", [2, 4, 5, 10])
+def test_a_draw_does_not_fall_in_step_with_classes_that_take_turns(period):
+    drawn = read_samples(normal(2000, 4), X, 100).positions
+    assert np.array_equal(drawn // 20, np.arange(100))
+    assert np.bincount(drawn % period, minlength=period).min() >= 40 / period
 
 
 def test_files_of_differing_shapes_keep_them(tmp_path):
@@ -89,7 +96,7 @@ def test_a_data_loader_is_drawn_from_evenly_with_its_labels():
     for data in (torch.utils.data.DataLoader(Sorted(), 3), Sorted()):
         fetched.clear()
         samples = read_samples(data, X, 4)
-        assert fetched == [0, 25, 50, 75] and np.array_equal(joined(samples), x[::25])
+        assert [each // 25 for each in fetched] == [0, 1, 2, 3] and np.array_equal(joined(samples), x[fetched])
         assert read_labels(None, samples, True)[samples.positions].tolist() == [0, 1, 2, 3]
     shuffled = read_samples(torch.utils.data.DataLoader(Sorted(), 8, shuffle=True), variables(x=(8, 4)))
     order = [np.flatnonzero((x == row).all(1))[0] for row in joined(shuffled)]

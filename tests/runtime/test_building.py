@@ -178,7 +178,7 @@ def test_a_workspace_needs_a_unit(size):
 @pytest.mark.gpu
 def test_tensorrt_fills_a_timing_cache_and_builds_compatible_engines(tmp_path):
     pytest.importorskip("tensorrt")
-    options = {"backend": "tensorrt", "timing_cache": tmp_path / "cache", "workspace": "1GiB"}
+    options = {"backend": "tensorrt", "timing_cache": tmp_path / "cache", "workspace": "1GiB", "tolerance": "none"}
     trtamp.compile(kit.convnet(), **options)
     assert (tmp_path / "cache").stat().st_size
     engine = trtamp.compile(kit.convnet(), **options, version_compatible=True).manifest.engine

@@ -86,8 +86,8 @@ def test_repeats_that_fill_a_fixed_batch_never_enter_a_result(compiled):
 def test_bf16_is_saved_as_fp32_and_a_subset_names_its_samples(compiled):
     x = np.float32(np.arange(16).reshape(8, 2))
     outputs = simulated(compiled(doubling("N,2"), precision="bf16", io_type="bf16"), x, samples=2)
-    np.testing.assert_array_equal(outputs["y"], 2 * x[[0, 4]], strict=True)
-    assert outputs["sample_names"].tolist() == ["sample 0", "sample 4"]
+    np.testing.assert_array_equal(outputs["y"], 2 * x[[0, 7]], strict=True)
+    assert outputs["sample_names"].tolist() == ["sample 0", "sample 7"]
 
 
 def test_outputs_are_streamed(compiled, tmp_path):

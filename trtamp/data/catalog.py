@@ -38,6 +38,12 @@ class Contents(NamedTuple):
 
 
 def evenly(total: int, wanted: int | None) -> np.ndarray:
-    """Up to `wanted` indices from across the whole range: data is often sorted by class."""
+    """Up to `wanted` indices, equally far apart."""
     wanted = total if wanted is None else min(total, wanted)
     return np.arange(wanted) * total // max(wanted, 1)
+
+
+def stratified(total: int, wanted: int | None) -> np.ndarray:
+    """Up to `wanted` indices, one from each equal stretch: data is often sorted by class, or takes classes in turn."""
+    starts = evenly(total, wanted)
+    return starts + np.random.RandomState(0).randint(np.diff(starts, append=total)) if len(starts) else starts

@@ -11,7 +11,7 @@ import xxhash
 
 from trtamp.artifacts.shapes import SeenShapes, Shape, merge_shapes
 from trtamp.data.batch_layout import Feed, Table, chained
-from trtamp.data.catalog import Catalog, Contents, evenly
+from trtamp.data.catalog import Catalog, Contents, stratified
 from trtamp.data.readers.detect import Decoding, open_data
 from trtamp.errors import InputError
 from trtamp.files import PathLike
@@ -98,7 +98,7 @@ class Samples:
     def spread(self, count: int) -> Samples:
         """At most about `count` samples, drawn evenly: files are often sorted by class."""
         units = np.flatnonzero(self.chosen)
-        return self._only(units[evenly(len(units), max(1, -(-count * len(units) // self.count)))])
+        return self._only(units[stratified(len(units), max(1, -(-count * len(units) // self.count)))])
 
     def at(self, positions: Iterable[int]) -> Samples:
         """Those at these positions in the data, with any that share a fixed batch with them."""

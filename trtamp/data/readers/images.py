@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from trtamp.data.batch_layout import declared_text, lay_out
-from trtamp.data.catalog import Catalog, Contents, evenly
+from trtamp.data.catalog import Catalog, Contents, stratified
 from trtamp.data.readers.image_transforms import MAX_PIXELS, Preprocessing, parse_preprocessing, require_pixels
 from trtamp.data.readers.listing import Listing, folder_of, stem_of
 from trtamp.data.spool import Spool
@@ -31,7 +31,7 @@ def read_images(listing: Listing, inputs: Sequence[Variable], limit: int | None,
     variable, masks = _roles(inputs)
     steps = parse_preprocessing(preprocess, variable)
     names, spool, tables = listing.names, Spool(), []
-    places = evenly(len(names), limit)
+    places = stratified(len(names), limit)
 
     def decode(indices: np.ndarray) -> list[np.ndarray]:
         images = [_decoded(listing.root / names[index], steps) for index in indices]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from trtamp.data.batch_layout import Table, lay_out
-from trtamp.data.catalog import LABEL_NAMES, Catalog, Contents, evenly
+from trtamp.data.catalog import LABEL_NAMES, Catalog, Contents, stratified
 from trtamp.data.spool import Spool
 from trtamp.errors import InputError, listed, one_line
 from trtamp.graph.model import Variable
@@ -167,7 +167,7 @@ def _from_loader(loader: Any, inputs: Sequence[Variable], limit: int | None, tor
     else:
         batches = [[key] for key in source] if loader.batch_sampler is None else list(source)
         keys = [key for batch in batches for key in batch]
-        places = evenly(len(keys), limit)
+        places = stratified(len(keys), limit)
         size = None if loader.batch_sampler is None else max(map(len, batches), default=1)
         settings = {name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
         drawn = torch_data.DataLoader(loader.dataset, size, sampler=[keys[each] for each in places], **settings)

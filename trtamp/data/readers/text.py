@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtamp.data.catalog import LABEL_NAMES, Catalog, Contents, evenly
+from trtamp.data.catalog import LABEL_NAMES, Catalog, Contents, stratified
 from trtamp.data.readers.listing import Listing, folder_of, suffix_of
 from trtamp.data.readers.tables import Sheet, is_number, read_lines, read_sheet
 from trtamp.data.readers.tokenize import Encoder, Text, parse_tokenizer
@@ -54,7 +54,7 @@ def read_texts(listing: Listing, inputs: Sequence[Variable], limit: int | None, 
         if len(lines) > starts[-1] and len(cells) > 1 and cells[0].lower() in ("total", "totals", "grand total"):
             raise InputError(f"Line {line} of '{sheet.path}', the last, looks like a row of totals. Remove or move it.")
         folders += [folder_of(file_name)] * (len(lines) - starts[-1])
-    places = evenly(len(lines), limit)
+    places = stratified(len(lines), limit)
     drawn = np.zeros(len(lines), bool)
     drawn[places] = True
 
@@ -75,7 +75,7 @@ def read_texts(listing: Listing, inputs: Sequence[Variable], limit: int | None, 
 def read_strings(texts: Sequence[Any], inputs: Sequence[Variable], limit: int | None, tokenizer: PathLike) -> Contents:
     """A list of texts, or of pairs of them."""
     place, settings = parse_tokenizer(tokenizer)
-    places = evenly(len(texts), limit)
+    places = stratified(len(texts), limit)
     tables = Encoder(place, settings.get("max-length"), inputs).tables(texts[index] for index in places)
     return Contents(list(tables), Catalog(len(texts), places=places, decoded=True))
 

@@ -13,6 +13,7 @@ from trtamp.verification.metrics.scores import ClassScores
 from trtamp.verification.survey import Survey
 
 _FEWEST_DIMENSIONS = 16
+_FEWEST_POOLED_CHANNELS = 128  # a backbone's features are wide; a narrow map of one pixel is some head's result
 _FEWEST_SAMPLES, _MOST_SAMPLES = 24, 1024
 _NEIGHBOURS = 5
 
@@ -31,7 +32,8 @@ class Embeddings(Metric):
                 continue
             is_score = scores.is_certain or survey.is_squashed(name)
             normalised = np.allclose(np.linalg.norm(arrays[0].reshape(len(arrays[0]), -1), axis=1), 1, atol=1e-2)
-            if told or (normalised and not is_score) or (scores.classes >= _FEWEST_DIMENSIONS and not is_score):
+            is_wide = scores.classes >= (_FEWEST_POOLED_CHANNELS if scores.rank > 3 else _FEWEST_DIMENSIONS)
+            if told or ((normalised or is_wide) and not is_score):
                 yield cls(name, survey.count)
 
     def observe(self, chunk: Chunk) -> Part:
