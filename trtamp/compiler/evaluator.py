@@ -19,7 +19,7 @@ from trtamp.lowering.lower import lower
 from trtamp.verification.chunks import chunked
 from trtamp.verification.emulate import without_quantizers
 from trtamp.verification.layerwise.error_jumps import jumps, tracer_for
-from trtamp.verification.reference import Reference
+from trtamp.verification.reference import MOST_RECORDED_BYTES, Reference
 from trtamp.verification.simulator import SimulatorRunner
 from trtamp.verification.verifier import Observed, Verifier
 
@@ -45,15 +45,23 @@ class Evaluator:
     @cached_property
     def validation(self) -> Verifier:
         setup, data = self._setup, self._setup.data_split
-        assert data.validation is not None
-        reference = Reference.kept(setup.source, data.validation, setup.progress)
         more = [self._rest] if self._calibration and self._rest.spool else []
-        return Verifier.of(reference, data.origin, setup.tolerance, data.labels, more=more)
+        return Verifier.of(self._held_out, data.origin, setup.tolerance, data.labels, more=more)
+
+    @cached_property
+    def _held_out(self) -> Reference:
+        assert self._setup.data_split.validation is not None
+        return Reference.kept(self._setup.source, self._setup.data_split.validation, self._setup.progress)
 
     @cached_property
     def _rest(self) -> Reference:
-        assert self._calibration is not None
-        return Reference(self._setup.source, self._calibration, self._setup.progress, self._recorded)
+        """Kept on disk if it fits, so that a reused calibration is judged by the same metrics as a fresh one."""
+        setup, samples, held = self._setup, self._calibration, self._held_out
+        assert samples is not None
+        fits = held.nbytes * samples.count / held.samples.count <= MOST_RECORDED_BYTES
+        if self._recorded is None and setup.tolerance.enforced and fits:
+            return Reference.kept(setup.source, samples, setup.progress)
+        return Reference(setup.source, samples, setup.progress, self._recorded)
 
     def make_room_for(self, engine: Verification | None, simulated: Verification | None) -> bool:
         """An engine's kernels may tip a narrow pass over the line. Then, once, plans must pass by that much more."""

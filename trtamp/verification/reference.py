@@ -15,7 +15,7 @@ from trtamp.progress import Progress
 from trtamp.verification.chunks import Outputs
 from trtamp.verification.simulator import SimulatorRunner, as_array
 
-_MOST_RECORDED_BYTES = 2**31
+MOST_RECORDED_BYTES = 2**31
 
 
 class Recording:
@@ -27,7 +27,7 @@ class Recording:
     def add(self, outputs: Mapping[str, Any]) -> None:
         if self.spool is not None:
             self.spool.append({name: as_array(each) for name, each in outputs.items()})
-            self.spool = self.spool if self.spool.nbytes <= _MOST_RECORDED_BYTES else None
+            self.spool = self.spool if self.spool.nbytes <= MOST_RECORDED_BYTES else None
 
 
 class Reference:
