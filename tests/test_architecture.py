@@ -12,7 +12,7 @@ TIERS = [
     "lazy_arrays numerics options",
     "artifacts",
     "graph",
-    "data",
+    "data rewrites",
     "passes planning lowering runtime",
     "verification",
     "ptq reporting serving",

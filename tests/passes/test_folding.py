@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from kit import convert, model, noise, norm_parameters, normal, ops, run, weight, weights
 
+import trtamp
+
 NORM = "[norm] y = BatchNormalization(h, gain, offset, mean, variance)"
 
 
@@ -58,7 +60,8 @@ def test_a_training_batch_norm_stays():
         w=normal(6, 6, 1),
         **norm_parameters(6),
     )
-    assert ops(convert(source, "fp32").model)["BatchNormalization"] == 1
+    with pytest.raises(trtamp.BuildError, match=r"\(BatchNormalization\): it is in training mode.*--test-mode"):
+        convert(source, "fp32")
 
 
 def test_a_shared_weight_is_copied_before_folding():

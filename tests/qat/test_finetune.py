@@ -182,10 +182,6 @@ def test_a_fixed_batch_trains(torch):
     ("layer", "message"),
     [
         ("[odd] y = Hardmax(h)", "Training has no 'Hardmax', which the model uses in 'odd'"),
-        (
-            "[odd] y = AveragePool<kernel_shape=[1], dilations=[2]>(h)",
-            "no AveragePool with dilations, which the model uses in 'odd'",
-        ),
         ("y = Dropout(h, ratio, yes)", "convert --test-mode"),
         ("q = QuantizeLinear(h, ratio)  y = DequantizeLinear(q, ratio)", "already quantized"),
     ],

@@ -128,4 +128,4 @@ def test_an_operator_that_the_runtime_expands_by_its_shapes_is_drawn():
         opset=27,
         w=kit.normal(4, 1, 3),
     )
-    assert "<title>conv: " in page(trtamp.compile(source, data={"x": kit.normal(8, 4, 8)}, engine=False))
+    assert "<title>conv/" in page(trtamp.compile(source, data={"x": kit.normal(8, 4, 8)}, engine=False))

@@ -62,19 +62,19 @@ def test_an_input_that_sets_a_shape_takes_its_range_from_the_data():
     [
         (
             "(float[2,4] x) => (int64[2,K] y) { r = Relu(x)  [bad] y = NonZero(r) }",
-            r"cannot parse node 'bad' \(NonZero\).*--backend tensorrt",
+            r"cannot build node 'bad' \(NonZero\).*--backend tensorrt, or cut the graph before it with --outputs r\.",
         ),
         (
-            "(float[2,2] x) => (float y) { [bad] y = Det(x) }",
-            r"\(Det\): it has no Det\. Export the model without it",
+            "(float[4] x) => (float[K] y) { [bad] y = Unique(x) }",
+            r"\(Unique\): it has no Unique\. Export the model without it",
         ),
         (
             "(int16[4] x) => (float[4] y) { [bad] y = Cast<to=1>(x) }",
             r"\(Cast\): it has no int16\. Export the model with int32",
         ),
         (
-            "(float[1,1,6,6] x) => (float[1,1,4,4] y) { [bad] y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x) }",
-            r"\(MaxPool\): This version of TensorRT does not support dilations other than 1\. Check",
+            "(float[4,4] x) => (float[4] y) { a = ArgMax<keepdims=0>(x)  b = Gather(a, first)  [bad] y = ReduceSum<keepdims=0>(x, b) }",
+            r"cannot parse node 'bad' \(ReduceSum\): .*Axis input must",
         ),
         (
             "(float[2,4] x) => (float[2,4] y) { [bad] y = acme.Twist(x) }",
@@ -88,12 +88,32 @@ def test_an_input_that_sets_a_shape_takes_its_range_from_the_data():
     ],
     ids=["parser", "operator", "type", "attribute", "plugin", "builder"],
 )
-def test_a_failure_names_the_node(tmp_path, text, message):
+def test_a_failure_names_the_node_and_a_compile_finds_it_before_calibration(tmp_path, text, message):
+    source, progress = model(text, domains=', "acme" : 1', most=np.int64([4]), first=np.int64([0])), trtamp.Progress()
     with pytest.raises(trtamp.BuildError, match=message) as caught:
-        built(model(text, domains=', "acme" : 1', most=np.int64([4])), output=tmp_path / "out")
+        trtamp.build(source, gpu="sm89")
     assert caught.value.node == "bad" and caught.value.exit_status == 4
-    assert [each.name for each in tmp_path.iterdir()] == ["out.failed"]
-    assert (tmp_path / "out.failed/model.onnx").exists()
+    with pytest.raises(trtamp.BuildError, match=message):
+        data = {"x": np.eye(4, dtype=np.float32)[None, :, ::-1] * 0} if "ReduceSum" in text else None
+        trtamp.compile(source, tmp_path / "out", data=data, tolerance="none", gpu="sm89", progress=progress)
+    assert "observe" not in progress.seconds and not list(tmp_path.iterdir())
+
+
+def test_with_no_engine_only_what_no_parser_has_is_refused():
+    picking = model("(float[2,4] x) => (int64[2,K] y) { r = Relu(x)  y = NonZero(r) }")
+    assert "NonZero" in kit.ops(convert(picking).model)
+    with pytest.raises(trtamp.BuildError, match="TensorRT-RTX cannot build"):
+        convert(picking, backend="rtx")
+    unique = model("(float[2,4] x) => (float[K] y) { r = Relu(x)  y = Unique(r) }")
+    with pytest.raises(trtamp.BuildError, match=r"it has no Unique.*--outputs r\."):
+        convert(unique)
+    assert convert(unique, outputs=["r"], engine=True).engine
+
+
+def test_a_line_break_in_a_name_is_no_reason_to_fall_back():
+    source = kit.mlp()
+    source.graph.node[0].name = "first\nlayer, Outputs: ]\n"
+    assert convert(source, "int8", data=noise(source), engine=True, gpu="sm89").manifest.multiply_adds == {"int8": 1}
 
 
 def test_optional_outputs_that_nothing_reads_do_not_stop_a_build():

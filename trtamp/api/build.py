@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from trtamp.artifacts.shapes import Profile
-from trtamp.compiler.build import save_and_build
+from trtamp.artifacts.shapes import Profile, size_ranges
+from trtamp.compiler.build import parser_of, save_and_build
 from trtamp.compiler.describe import describe
 from trtamp.compiler.plugins import find_plugins
+from trtamp.compiler.refusals import refuse_known_gaps
 from trtamp.data.profiles import parse_profiles, require_profiles, separate_dimensions, shape_values
 from trtamp.data.samples import Samples
 from trtamp.errors import InputError
@@ -16,6 +17,8 @@ from trtamp.files import PathLike, files_read
 from trtamp.graph.load import ModelSource, load_model
 from trtamp.lowering.lower import fit_for_tensorrt
 from trtamp.options import BuildOptions
+from trtamp.passes.context import Context
+from trtamp.passes.standard import prepare_typed_graph
 from trtamp.progress import Progress
 from trtamp.reporting.result import Draft, Result, deliver
 from trtamp.runtime.build_settings import BuildSettings
@@ -39,20 +42,24 @@ def build(
 def _build(origin: ModelSource, options: BuildOptions, progress: Progress) -> Draft:
     target = choose_target(options.backend, parse_gpus(options.gpu), BuildSettings.of(options))
     with progress.stage("load"):
-        typed = load_model(origin)
+        source = load_model(origin)
     plugins = find_plugins(options, options.plugins, target, progress)
-    fit_for_tensorrt(typed, plugins.kept)
-    inputs = InputProbe(typed, options)
+    inputs = InputProbe(source, options)
     seen = None if options.data is None else inputs.read(options.data, options.samples)
-    profiles = inputs.profiles(parse_profiles(options.shapes, typed.inputs), seen.shapes if seen else {}, seen)
-    require_profiles(typed, profiles)
-    separate_dimensions(typed.inputs, profiles, seen.feed_shapes if seen else ())
-    built = save_and_build(
-        typed, BuildJob(target, profiles, shape_values(typed, [seen] if seen else [])), plugins, progress
-    )
-    manifest = describe(origin, typed, typed, profiles, built.engine, progress)
+    profiles = inputs.profiles(parse_profiles(options.shapes, source.inputs), seen.shapes if seen else {}, seen)
+    require_profiles(source, profiles)
+    separate_dimensions(source.inputs, profiles, seen.feed_shapes if seen else ())
+    context = Context(parser=parser_of(target, (), None), sizes=size_ranges(profiles, {}))
+    typed, notes = prepare_typed_graph(source, context)
+    fit_for_tensorrt(typed, plugins.kept)
+    refuse_known_gaps(typed, context.rewritten, target.backend, bool(options.plugin_libraries or plugins.kept))
+    job = BuildJob(target, profiles, shape_values(source, [seen] if seen else []), declined=context.rewritten.declined)
+    built = save_and_build(typed, job, plugins, progress)
+    manifest = describe(origin, source, typed, profiles, built.engine, progress)
     batching = None if built.error else examine_batching(typed, seen or _generated(inputs, profiles))
-    return Draft(built.scratch, manifest.replace(notes=(*plugins.notes, *target.notes), batching=batching), built.error)
+    return Draft(
+        built.scratch, manifest.replace(notes=(*plugins.notes, *target.notes, *notes), batching=batching), built.error
+    )
 
 
 def _generated(inputs: InputProbe, profiles: Sequence[Profile]) -> Samples | None:

@@ -45,3 +45,9 @@ def merge_shapes(tables: Iterable[SeenShapes]) -> SeenShapes:
             raise InputError(f"The data gives {name!r} different numbers of axes. An engine takes only one.")
         merged[name] = tuple(map(min, least, low)), tuple(map(max, most, high))
     return merged
+
+
+def size_ranges(profiles: Iterable[Profile], seen: SeenShapes) -> SeenShapes:
+    """Of the inputs that the profiles name: all that the engine takes, and all that it is verified on."""
+    taken = merge_shapes({name: (span.min, span.max) for name, span in each.items()} for each in profiles)
+    return merge_shapes([taken, {name: seen[name] for name in taken.keys() & seen.keys()}])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,9 @@ from trtamp.files import Scratch
 from trtamp.graph.exporter import save_model
 from trtamp.graph.model import Model
 from trtamp.progress import Progress
+from trtamp.rewrites.table import Parser
 from trtamp.runtime.builder import BuildJob, build_engine
+from trtamp.runtime.targets import Target, newest_opset
 
 if TYPE_CHECKING:
     from trtamp.serving.engine import Engine
@@ -54,3 +56,7 @@ def save_and_build(typed: Model, job: BuildJob | None, plugins: Plugins, progres
             return replace(saved, engine=build_engine(typed, scratch.path / MODEL, scratch.path / ENGINE, job, advance))
     except BuildError as error:
         return replace(saved, error=error)
+
+
+def parser_of(target: Target | None, gpus: Iterable[int], backend: str | None) -> Parser:
+    return Parser(newest_opset(target, gpus) is not None, (target.backend if target else backend) == "tensorrt")

@@ -92,9 +92,9 @@ def _carry_out(setup: Setup, evaluator: Evaluator, choice: Choice) -> Attempt:
     """Write the plan's model. Unless it has already failed, build it and run the engine."""
     missed = shortfall(setup, choice, None)
     if choice.verification and choice.verification.passed:
-        setup = replace(
-            setup, profiles=verified_profiles(setup.profiles, setup.stretched, choice.verification.stretched)
-        )
+        profiles = verified_profiles(setup.profiles, setup.stretched, choice.verification.stretched)
+        job = setup.build_job and replace(setup.build_job, profiles=profiles)
+        setup = replace(setup, profiles=profiles, build_job=job)
     typed = stamped(evaluator.lowered(choice.plan), setup.precision)
     built = save_and_build(typed, None if missed else setup.build_job, setup.plugins, setup.progress)
     gpu, notes = check_on_gpu(setup, built, evaluator.validation if choice.verification else None)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from trtamp.artifacts.calibration import Calibration
 from trtamp.artifacts.manifest import Batching
 from trtamp.artifacts.plan import Plan
-from trtamp.artifacts.shapes import Profile
+from trtamp.artifacts.shapes import Profile, SeenShapes, size_ranges
+from trtamp.compiler.build import parser_of
 from trtamp.compiler.data_split import DataSplit, split_data
 from trtamp.compiler.evidence import require_data, require_enough, was_verified
 from trtamp.compiler.plugins import Plugins, find_plugins
+from trtamp.compiler.refusals import refuse_early
 from trtamp.compiler.request import Request
 from trtamp.data.profiles import check_profiles, parse_profiles, require_profiles, separate_dimensions, shape_values
 from trtamp.errors import InputError, listed
@@ -30,7 +32,7 @@ from trtamp.planning.policy import Policy
 from trtamp.progress import Progress
 from trtamp.ptq.stored import stored_calibration
 from trtamp.runtime.builder import BuildJob
-from trtamp.runtime.targets import JETSON_OPSET, Target, choose_target, is_jetson, require_types
+from trtamp.runtime.targets import Target, choose_target, newest_opset, require_types
 from trtamp.verification.batching import examine_batching
 from trtamp.verification.emulate import reference_model, simulated_outputs, unsimulated_nodes
 from trtamp.verification.input_probe import InputProbe
@@ -50,7 +52,7 @@ class Setup:
     types: Collection[Precision]
     needs_proof: bool
     """False if no type changes, or the plan has been verified before."""
-    target: Target | None
+    build_job: BuildJob | None
     plugins: Plugins
     source: Model
     model: Model
@@ -71,16 +73,14 @@ class Setup:
     def options(self) -> CompileOptions:
         return self.request.options
 
+    @property
+    def target(self) -> Target | None:
+        return self.build_job.target if self.build_job else None
+
     @cached_property
     def unsimulated(self) -> frozenset[str]:
         """The nodes that must keep their source types."""
         return unsimulated_nodes(self.model) if self.tolerance.enforced else frozenset()
-
-    @property
-    def build_job(self) -> BuildJob | None:
-        if self.target is None:
-            return None
-        return BuildJob(self.target, self.profiles, shape_values(self.source, self.data_split.real))
 
 
 def set_up(origin: ModelSource, request: Request, progress: Progress) -> Setup:
@@ -123,7 +123,10 @@ def set_up(origin: ModelSource, request: Request, progress: Progress) -> Setup:
     ):
         notes.append(f"Input dimensions named {listed(renamed)} differ in size, so they now have names of their own.")
     with progress.stage("clean up"):
-        model, more = (source.copy(), []) if typed else _prepared(source, request, replay, types, plugins.kept)
+        context = _context(source, request, replay, target, plugins.kept, profiles, data_split.shapes(stored))
+        model, more = (source.copy(), []) if typed else prepare_graph(source, context)
+    job = BuildJob(target, profiles, shape_values(source, data_split.real)) if target else None
+    refuse_early(model, context.rewritten, job, options, progress)
     with progress.stage("plan"):
         sample = next((each.one() for each in (data_split.validation, data_split.calibration) if each), None)
         feed = sample and {name: amp_cast(array, FP32) for name, array in sample.items()}
@@ -137,7 +140,7 @@ def set_up(origin: ModelSource, request: Request, progress: Progress) -> Setup:
         needs_proof=needs_proof,
         stretched=stretched,
         batching=batching,
-        target=target,
+        build_job=job,
         plugins=plugins,
         source=source,
         model=model,
@@ -210,21 +213,28 @@ def _caveats(source: Model) -> list[str]:
     return notes
 
 
-def _prepared(
-    source: Model, request: Request, replay: Plan | None, types: Collection[Precision], plugins: bool
-) -> tuple[Model, list[str]]:
+def _context(
+    source: Model,
+    request: Request,
+    replay: Plan | None,
+    target: Target | None,
+    plugins: bool,
+    profiles: Sequence[Profile],
+    seen: SeenShapes,
+) -> Context:
     """A BatchNormalization or Einsum that is pinned by its operator, or listed in a plan, stays what it is."""
-    newest = JETSON_OPSET if is_jetson(request.gpus) else None
-    if replay is None:
-        spare = {node.name for pin in request.pins if pin.option == "--keep-op" for node in pin.select(source.nodes())}
-        if QUANTIZED.keys().isdisjoint(types) or "Einsum" in request.policy.deny:
-            spare |= {node.name for node in source.nodes() if node.kind == "Einsum"}
-        return prepare_graph(source, Context(types, spare, newest, plugins))
-    if newest and replay.opset > newest:
+    newest = newest_opset(target, request.gpus)
+    if replay and newest and replay.opset > newest:
         raise InputError(
-            f"The plan is for opset {replay.opset}, which that GPU's TensorRT lacks. Compile without --plan."
+            f"The plan is for opset {replay.opset}, which the target's TensorRT lacks. Compile without --plan."
         )
-    return prepare_graph(source, Context(types, replay.nodes, replay.opset, plugins))
+    if replay:
+        return replace(Context.replaying(replay.replace(profiles=tuple(profiles)), seen), keep_plugins=plugins)
+    spare = {node.name for pin in request.pins if pin.option == "--keep-op" for node in pin.select(source.nodes())}
+    if QUANTIZED.keys().isdisjoint(request.types) or "Einsum" in request.policy.deny:
+        spare |= {node.name for node in source.nodes() if node.kind == "Einsum"}
+    parser = parser_of(target, request.gpus, request.options.backend)
+    return Context(request.types, spare, newest, plugins, parser, sizes=size_ranges(profiles, seen))
 
 
 def stamped(typed: Model, precision: Precision) -> Model:

@@ -88,6 +88,18 @@ def _write_graph(graph: gs.Graph, proto: onnx.GraphProto) -> None:
             proto.value_info.extend(map(_value_info, typed))
 
 
+def node_proto(node: Node) -> onnx.NodeProto:
+    _write_node(node, proto := onnx.NodeProto())
+    return proto
+
+
+def type_proto(tensor: gs.Tensor) -> onnx.TypeProto:
+    """Empty where it is unknown."""
+    if tensor.dtype is None:
+        return onnx.TypeProto()
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.shape)
+
+
 def _write_node(node: Node, proto: onnx.NodeProto) -> None:
     proto.op_type, proto.name = node.op, node.name
     proto.input.extend([tensor.name for tensor in node.inputs])
@@ -114,7 +126,5 @@ def _value_info(variable: Variable) -> onnx.ValueInfoProto:
         info.CopyFrom(variable.declared)
     info.name = variable.name
     if variable.dtype is not None:
-        info.type.CopyFrom(
-            helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(variable.dtype), variable.shape)
-        )
+        info.type.CopyFrom(type_proto(variable))
     return info

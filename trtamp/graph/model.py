@@ -34,6 +34,8 @@ class Node(gs.Node):
     metadata: tuple[tuple[str, str], ...] = ()
     sources: tuple[str, ...] = ()
     """Names of other source nodes that this one stands for: those folded into it, or the call it came from."""
+    origin = ""
+    """The operator that it is part of an equivalent for."""
 
     # graphsurgeon compares nodes field by field, which makes every rewiring slow.
     __eq__ = object.__eq__
@@ -43,6 +45,11 @@ class Node(gs.Node):
     def kind(self) -> str:
         """The operator's name, qualified unless it is a standard one."""
         return f"{self.domain}.{self.op}" if self.domain else self.op
+
+    @property
+    def operators(self) -> set[str]:
+        """The names by which a user may refer to its operator, or to the one that it helps to replace."""
+        return {self.op, self.kind, self.origin, self.origin.rpartition(".")[2]} - {""}
 
     @property
     def is_custom(self) -> bool:
@@ -68,7 +75,7 @@ class Node(gs.Node):
         """Stand for `other` too, so that its marks and the pins on its name apply here."""
         self.sources += tuple(name for name in (other.name, *other.sources) if name != self.name)
         self.metadata = tuple((dict(other.metadata) | dict(self.metadata)).items())
-        self.doc_string = self.doc_string or other.doc_string
+        self.doc_string, self.origin = self.doc_string or other.doc_string, self.origin or other.origin
 
 
 class Names:
@@ -136,12 +143,16 @@ class Model:
         """Names of the tensors that leave the graph or a subgraph."""
         return {tensor.name for graph in self.graphs() for tensor in graph.outputs}
 
-    def downstream_of(self, kinds: Container[str]) -> set[str]:
-        """Names of the tensors that depend on a node of one of these kinds."""
+    def downstream_of(self, kinds: Container[str], stops: Container[str] = ()) -> set[str]:
+        """Names of the tensors that depend on a node of one of these kinds.
+
+        Of a node in `stops`, only the first input counts.
+        """
         names: set[str] = set()
         for node in self.nodes():
             inner = (each for body in node.bodies for each in body.outputs)
-            if node.kind in kinds or any(each.name in names for each in (*node.inputs, *inner)):
+            read = node.inputs[:1] if node.kind in stops else (*node.inputs, *inner)
+            if node.kind in kinds or any(each.name in names for each in read):
                 names.update(each.name for each in node.outputs if each.name)
         return names
 

@@ -27,7 +27,7 @@ class Pin:
     def select(self, nodes: list[Node]) -> list[Node]:
         """The nodes that it names, and those in their bodies. An exact name is never read as a pattern."""
         if self.option == "--keep-op":
-            found = [node for node in nodes if self.pattern in (node.op, node.kind)]
+            found = [node for node in nodes if self.pattern in node.operators]
         else:
             found = [node for node in nodes if self.pattern in (node.name, *node.sources)] or [
                 node

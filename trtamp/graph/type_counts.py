@@ -13,7 +13,15 @@ from trtamp.numerics import FLOAT_NAMES, FORMATS, PRECISIONS, QUANTIZED, QUANTIZ
 
 Census = dict[str, dict[str, int]]
 
-_QUANTIZED_OPERATORS = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "QGemm"}
+_QUANTIZED_OPERATORS = {
+    "MatMulNBits",
+    "GatherBlockQuantized",
+    "DequantizeLinear",
+    "DynamicQuantizeLinear",
+    "MatMulInteger",
+    "ConvInteger",
+    "QGemm",
+}
 
 
 def has_quantizers(model: Model) -> bool:

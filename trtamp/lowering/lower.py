@@ -13,7 +13,9 @@ from trtamp.lowering.epilogues import add_extras
 from trtamp.lowering.multicasts import join_casts
 from trtamp.lowering.tensor_variants import Form, Refined, Variants, form_of
 from trtamp.lowering.uint8 import confine_uint8
-from trtamp.numerics import FLOAT_NAMES, QUANTIZED, amp_cast
+from trtamp.numerics import FLOAT_NAMES, NARROW, QUANTIZED, amp_cast
+from trtamp.rewrites.apply import Outcome, rewrite_nodes
+from trtamp.rewrites.table import OPSET, Parser, Row, row_for
 
 
 def lower(source: Model, plan: Plan) -> Model:
@@ -75,7 +77,15 @@ def lower(source: Model, plan: Plan) -> Model:
 def fit_for_tensorrt(model: Model, plugins: bool) -> None:
     """The last edits that any typed graph needs before it is built. They keep its values."""
     (address_plugin_nodes if plugins else expand_plugin_nodes)(model)
+    if model.opset >= OPSET:
+        rewrite_nodes(model, _needed_once_typed, Outcome())
     confine_uint8(model)
+
+
+def _needed_once_typed(node: Node) -> Row | None:
+    """TensorRT's Attention layer has only 16 bits. And an old plan may keep a node that TensorRT gets wrong."""
+    row = row_for(node, Parser(is_old=node.kind == "Attention" and node.inputs[0].dtype not in NARROW))
+    return row if row and row.mistranslated else None
 
 
 def _read_form(decision: Decision, slot: int, refined: Refined | None) -> Form:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,13 +11,16 @@ from trtamp.graph.type_counts import has_quantizers
 from trtamp.passes.attention import move_key_scales
 from trtamp.passes.batch_norm import fold_batch_norms
 from trtamp.passes.batch_norm_forward import fold_batch_norms_forward
+from trtamp.passes.branches import fold_branches
 from trtamp.passes.cleanup import drop_unread, expand_plugins
 from trtamp.passes.context import Context, Rewrite
 from trtamp.passes.einsum import einsums_to_matmuls
+from trtamp.passes.equivalents import write_equivalents
 from trtamp.passes.fold_constants import settle_constants
 from trtamp.passes.integer_ops import rewrite_integer_operators
 from trtamp.passes.opset import reach_opset
 from trtamp.passes.qdq_repair import repair_quantizers, standardise_quantizers
+from trtamp.rewrites.table import row_for
 
 
 class Pass(NamedTuple):
@@ -34,11 +37,16 @@ def _is_float(model: Model) -> bool:
     return not has_quantizers(model)
 
 
+FOR_TENSORRT = (
+    Pass(drop_unread, tidies=True),
+    Pass(settle_constants, tidies=True),
+    Pass(fold_branches, uncovers=True),
+    Pass(write_equivalents, uncovers=True),
+)
 PASSES = (
     Pass(standardise_quantizers),
     Pass(expand_plugins),
-    Pass(drop_unread, tidies=True),
-    Pass(settle_constants, tidies=True),
+    *FOR_TENSORRT,
     Pass(fold_batch_norms, tidies=True),
     Pass(fold_batch_norms_forward, _is_float, tidies=True),
     Pass(move_key_scales, _is_float, tidies=True),
@@ -49,15 +57,22 @@ PASSES = (
 )
 
 
-def prepare_graph(source: Model, context: Context) -> tuple[Model, list[str]]:
+def prepare_typed_graph(source: Model, context: Context) -> tuple[Model, list[str]]:
+    """Only what TensorRT needs done, for a graph that is built as it is."""
+    if not any(node.kind == "If" or row_for(node, context.parser) for node in source.nodes()):
+        return source, []
+    return prepare_graph(source, context, FOR_TENSORRT)
+
+
+def prepare_graph(source: Model, context: Context, passes: Sequence[Pass] = PASSES) -> tuple[Model, list[str]]:
     """The graph that plans are for, and notes on what could not be done."""
     model, context = source.copy(), replace(context, notes=[])
 
     def run(step: Pass) -> int:
         return step.rewrite(model, context) if step.applies(model) else 0
 
-    for index, step in enumerate(PASSES):
+    for index, step in enumerate(passes):
         if run(step) and step.uncovers:
-            for earlier in (each for each in PASSES[:index] if each.tidies):
+            for earlier in (each for each in passes[:index] if each.tidies):
                 run(earlier)
     return model, context.notes

@@ -36,7 +36,7 @@ class Planner:
             self._rules = MeasuredPolicy(analysis, self._low)
         elif self._low != "fp32" and policy.level != "O0":
             self._rules = ListPolicy(analysis, self._low, policy, narrow_inputs=blank.io_type == self._low)
-        denied = {node for node in analysis.signatures if node.kind in policy.deny or node.name in analysis.unsimulated}
+        denied = {node for node in analysis.signatures if policy.denies(node) or node.name in analysis.unsimulated}
         self._barred = denied.union(self._rules.exact if self._rules else ())
 
     def plan(self, fallbacks: Fallbacks | None = None) -> Plan:
@@ -45,7 +45,7 @@ class Planner:
         decisions = self._rules.decide(forced) if self._rules else forced
         saturate_extremes(decisions, self.analysis)
         self.assigner.apply(decisions, lambda node: self.pinned.get(node) or fallbacks.get(node.name), self._barred)
-        return self._blank.replace(nodes={node.name: each.replace(op=node.kind) for node, each in decisions.items()})
+        return self._blank.replace(nodes={node.name: _described(node, each) for node, each in decisions.items()})
 
     def _forced(self, node: Node, fallbacks: Fallbacks) -> Decision | None:
         """The node's float type, where no policy has a say."""
@@ -58,8 +58,8 @@ class Planner:
             wanted = Decision(type=source_type, cause=Cause.SOURCE, reason="kept as in the source")
         elif self._low == "fp32":
             wanted = Decision(type="fp32", reason="fp32 was asked for")
-        elif node.kind in policy.deny:
-            wanted = Decision(type="fp32", reason=f"--deny {node.kind}")
+        elif denied := policy.denies(node):
+            wanted = Decision(type="fp32", reason=f"--deny {denied}")
         elif node.kind in policy.allow:
             wanted = Decision(type=self._low, reason=f"--allow {node.kind}")
         else:
@@ -78,6 +78,8 @@ class Planner:
                     f"{pin} cannot make {node.name!r} {pin.type}: {obstacle}. Drop the pin or change its type."
                 )
             decision = Decision(type=pin.type, cause=Cause.PIN, reason=f"pinned by {pin}")
+            if pin.option == KEEP_MARK and nodes[0].origin and pin.type == "fp32":
+                decision = decision.replace(reason="it must be exact")
             pinned |= {node: decision for node, obstacle in obstacles.items() if not obstacle}
         return pinned
 
@@ -88,3 +90,8 @@ class Planner:
         if quantized_type(node) and pin.option != KEEP_MARK:  # a mark sets the type of its sums
             return "the model's own Q/DQ nodes quantize it"
         return self.analysis.obstacle(node, decision.computes_in)
+
+
+def _described(node: Node, decision: Decision) -> Decision:
+    part = f"; it is part of {node.sources[0]!r} ({node.origin})" if node.origin else ""
+    return decision.replace(op=node.kind, reason=decision.reason.removesuffix(part) + part)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from trtamp.errors import InputError, listed, require_choice, suggestion
+from trtamp.graph.model import Node
 from trtamp.graph.op_table import OPERATORS
 from trtamp.options import OpLists
 
@@ -21,6 +22,10 @@ class Policy:
     deny: Collection[str] = ()
     lists: OpLists | None = None
     narrow_weights: bool = True
+
+    def denies(self, node: Node) -> str | None:
+        """The name by which --deny has the node's operator, or the one that it helps to replace."""
+        return next((each for each in (node.kind, node.origin) if each in self.deny), None)
 
     def check(self, custom_operators: Collection[str]) -> None:
         require_choice("level", self.level, LEVELS)

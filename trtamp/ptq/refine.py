@@ -56,7 +56,7 @@ class Task:
         """`denied` are operators that stay in FP32."""
         pinned = {node: pin.type for pin, nodes in resolve_pins(sites.model, pins) for node in nodes}
         untouchable = {node for node, kind in pinned.items() if kind != sites.precision or node in sites.products}
-        untouchable |= {node for node in sites.model.nodes() if node.kind in denied}
+        untouchable |= {node for node in sites.model.nodes() if node.kind in denied or node.origin in denied}
         shortcuts = {}
         if sites.placement == "fused":
             skips = (site.tensor for group in sites.weightless.values() for site in group)

@@ -75,7 +75,7 @@ def check_source(source: Model, outputs: Collection[str]) -> None:
 
 def planned_model(source: Model, plan: Plan) -> Model:
     """The graph that a replay of the plan starts from."""
-    model = prepare_graph(source, Context(plan.types, plan.nodes, plan.opset, plan.plugins))[0]
+    model = prepare_graph(source, Context.replaying(plan))[0]
     require_trainable(model)
     for node in model.graph.nodes:
         decision = plan.nodes.get(node.name)

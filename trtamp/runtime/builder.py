@@ -21,14 +21,14 @@ from trtamp.graph.sparsity import has_sparse_layers
 from trtamp.graph.subgraph import prefix, prefix_ends
 from trtamp.graph.type_counts import quantized_type, types_in
 from trtamp.progress import Advance
+from trtamp.runtime.build_settings import BuildSettings
 from trtamp.runtime.builder_client import Transcript, run_child
 from trtamp.runtime.engine_layers import parse_layers
+from trtamp.runtime.gaps import ANOTHER_EXPORT, known_gap, refusal
 from trtamp.runtime.targets import MODULES, TITLES, Target, gpu_names
 
 _NO_DRIVER = re.compile(r"CUDA driver version is insufficient|cudaError 35|Unable to determine GPU")
-_NOT_IN_RTX = {"NonMaxSuppression", "NonZero", "RoiAlign"}
 _NO_SUCH_OPERATOR = re.compile(r"^false$|Plugin not found|not found in plugin registry|failed to load \w+ plugin")
-_NO_SUCH_TYPE = {"int16", "uint16", "uint32", "uint64", "complex64", "complex128"}
 _ASSERTION = re.compile(r'^(?:Assertion failed: )?.*&& "(.*?)\.?"$')
 
 
@@ -40,6 +40,9 @@ class BuildJob:
     """For each input that may be a shape tensor."""
     plugins: Sequence[str] = ()
     sparse: bool = False
+    parses_only: bool = False
+    declined: Mapping[str, str] = field(default_factory=dict)
+    """By node: why trtamp has no equivalent for it."""
 
 
 def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance) -> EngineInfo:
@@ -69,6 +72,20 @@ def build_engine(model: Model, onnx_path: Path, engine_path: Path, job: BuildJob
     )
 
 
+def try_out(model: Model, job: BuildJob, advance: Advance) -> None:
+    """Raise what a build would, for a model that has no types yet.
+
+    Parsing finds nearly all. Control flow fails only in the builder, which in TensorRT-RTX is quick enough to ask.
+    """
+    builds = job.target.backend == "rtx" and any(node.bodies for node in model.nodes())
+    target = replace(job.target, capabilities=job.target.capabilities[-1:], settings=BuildSettings())
+    job, scratch = replace(job, target=target, parses_only=not builds), Scratch()
+    save_model(model, scratch.path / "trial.onnx")
+    seen = _attempt(scratch.path / "trial.onnx", scratch.path / "trial.engine", job, advance)
+    if not (seen.last("built") or _refusing_gpus(seen)):
+        raise _explained(model, seen, job, advance)
+
+
 def _refusing_gpus(seen: Transcript) -> set[int]:
     """Some GPUs lack an operation in one type only, as sm75 lacks an FP32 MatMul."""
     return {int(each) for text in seen.all("error") for each in re.findall(r"\(SM(\d+)\)", text)}
@@ -92,6 +109,7 @@ def _attempt(onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance
         "values": job.shape_values,
         "plugins": job.plugins,
         "sparse": job.sparse,
+        "parses_only": job.parses_only,
         "workspace": settings.workspace,
         "version_compatible": settings.version_compatible,
         "hardware_compatible": settings.hardware_compatible,
@@ -130,25 +148,29 @@ def _explained(model: Model, seen: Transcript, job: BuildJob, advance: Advance) 
     node = next((nodes[name] for name in named if name in nodes), None) or _first_failing(model, job, advance)
     if node is None:
         return BuildError(f"{title} {what} the model: {one_line(cause)}. Check the shapes, or try the other --backend.")
-    cause = _ASSERTION.sub(r"\1", cause.strip())
+    cause, advice = _cause_and_advice(node, one_line(_ASSERTION.sub(r"\1", cause.strip())), seen, job)
+    return refusal(model, node, f"{title} {what}", cause, advice)
+
+
+def _cause_and_advice(node: Node, said: str, seen: Transcript, job: BuildJob) -> tuple[str, str]:
+    if gap := known_gap(node, job.target.backend):
+        return gap
     if node.is_custom:
-        advice = (
-            "Give its plugin with --plugin-library and --backend tensorrt, or cut the graph before it with --outputs."
+        return said, "Give its plugin with --plugin-library and --backend tensorrt"
+    if node.kind == "RoiAlign" and job.target.present is None:
+        why = job.declined.get(node.name, "the plan keeps it")
+        cause = f"its plugin builds only with an NVIDIA driver, and trtamp has no exact equivalent because {why}"
+        return cause, "Build on a machine with a GPU, export it with a fixed sampling_ratio and mode avg"
+    if node.kind == "If":
+        return (
+            said,
+            "Its branches must give the same shapes. If a size decides between them, fix that size with --shape",
         )
-    elif foreign := _NO_SUCH_TYPE.intersection(str(each.dtype) for each in (*node.inputs, *node.outputs)):
-        cause, advice = f"it has no {min(foreign)}", "Export the model with int32, int64 or a float type in its place."
-    elif node.op in _NOT_IN_RTX and job.target.backend == "rtx":
-        cause, advice = f"it has no {node.op}", "Use --backend tensorrt, or cut the graph before it with --outputs."
-    elif _NO_SUCH_OPERATOR.search(cause):
-        cause, advice = (
-            f"it has no {node.op}",
-            "Export the model without it, or cut the graph before it with --outputs.",
-        )
-    elif _refusing_gpus(seen):
-        advice = "Give it another type with --keep, or choose another --gpu."
-    else:
-        advice = "Check the shapes, cut the graph before it with --outputs, or try the other --backend."
-    return BuildError(f"{title} {what} node {node.name!r} ({node.kind}): {one_line(cause)}. {advice}", node.name)
+    if _NO_SUCH_OPERATOR.search(said):
+        return f"it has no {node.op}", ANOTHER_EXPORT
+    if _refusing_gpus(seen):
+        return said, "Give it another type with --keep, choose another --gpu"
+    return said, "Check the shapes, try the other --backend"
 
 
 def _first_failing(model: Model, job: BuildJob, advance: Advance) -> Node | None:

@@ -115,6 +115,9 @@ def build(job: dict[str, Any]) -> None:
             emit(refused=error.node_name(), why=error.desc())
         return
     emit(parsing=None)
+    if job["parses_only"]:
+        emit(built=True)
+        return
     config = builder.create_builder_config()
     configure(trt, config, job)
     if not add_profiles(builder, config, network, job):

@@ -8,14 +8,17 @@ from trtamp.artifacts.manifest import EngineInfo, EngineLayer
 from trtamp.artifacts.plan import Plan
 from trtamp.numerics import EIGHT_BIT
 
-_ROW = re.compile(r"Name: (?>(?P<name>.*?), LayerType: )(?P<kind>[^,]*),(?P<operands>.*?)Outputs:(?P<rest>.*)")
+_ROW = re.compile(
+    r"Name: (?>(?P<name>.*?), LayerType: )(?P<kind>[^,]*),(?P<operands>.*?)Outputs:(?P<rest>.*)", re.DOTALL
+)
+_ROW_START = re.compile(r"\n(?=Name: )")  # a node's name may hold a line break
 _MULTIPLYING = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FLOATS = {"Float": "fp32", "Half": "fp16", "BFloat16": "bf16"}
 
 
 def parse_layers(log: str) -> tuple[EngineLayer, ...]:
     layers = []
-    for row in filter(None, map(_ROW.match, log.split("\n"))):
+    for row in filter(None, map(_ROW.match, _ROW_START.split(log.partition("\n\nBindings:")[0]))):
         multiplies = row["kind"] in ("correlation", "gemm") or "_gemm_mha" in row["name"]
         narrow = len(re.findall(r"Datatype: (?:Int8|FP8)", row["operands"])) >= 2
         entries = re.split("[\x1e\x1f]", row["rest"].partition("Metadata:")[2].strip())

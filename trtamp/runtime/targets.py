@@ -20,8 +20,8 @@ OLDEST_TENSORRT = (10, 3)
 OLDEST_COMPATIBLE_GPU = 80
 _RTX_INT8_CONVOLUTIONS = 80  # on sm75 it runs them in float
 _JETSONS = {72, 87}
-JETSON_OPSET = 20
-"""The newest opset that JetPack 6's TensorRT 10.3 documents."""
+_WITH_OPSET_23 = (10, 15)
+_WITH_OPSET_21 = (10, 9)
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,16 @@ def gpu_names(capabilities: Iterable[int]) -> list[str]:
     return [f"sm{capability}" for capability in capabilities]
 
 
-def is_jetson(capabilities: Iterable[int]) -> bool:
-    return not _JETSONS.isdisjoint(capabilities)
+def newest_opset(target: Target | None, gpus: Iterable[int]) -> int | None:
+    """For an older TensorRT. JetPack 6 has 10.3."""
+    version = _numbers(target.version) if target and target.backend == "tensorrt" else None
+    if version is None:
+        return None if _JETSONS.isdisjoint(gpus) else 20
+    return 20 if version < _WITH_OPSET_21 else 22 if version < _WITH_OPSET_23 else None
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def require_types(capabilities: Iterable[int], types: Iterable[Precision]) -> None:
@@ -102,7 +110,7 @@ def examine(backend: str) -> Installation:
     seen = run_child({"module": MODULES[backend]})
     gpu, version = seen.last("gpu") or {}, seen.last("version")
     problem = None if version else one_line(seen.last("error") or seen.noise or "it crashed")
-    if version and backend == "tensorrt" and tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TENSORRT:
+    if version and backend == "tensorrt" and _numbers(version) < OLDEST_TENSORRT:
         problem = f"version {version} is older than 10.3"
     return Installation(
         version, problem, tuple(seen.last("capabilities") or ()), gpu.get("name"), gpu.get("capability")

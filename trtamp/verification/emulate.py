@@ -56,6 +56,8 @@ def emulate_in_fp32(source: Model, rounding: bool = True) -> Model:
             if not lazily and _dequantize_weight(node, exported):
                 continue
             _make_attributes_fp32(node, {helper.np_dtype_to_tensor_dtype(dtype) for dtype in replaced})
+            if node.op == "MatMulNBits":  # it would let ONNX Runtime round the input to 8 bits
+                node.attrs.pop("accuracy_level", None)
             if has(node, Trait.RANDOM):  # the reference and the candidate must draw the same numbers
                 node.attrs.setdefault("seed", float(zlib.crc32(node.name.encode()) % 2**20))
             for slot, tensor in enumerate(node.inputs):

@@ -21,6 +21,7 @@ _NMS_IOU, _MOST_CANDIDATES = 0.45, 300
 _FEWEST_ANCHORS = 16
 _FEWEST_OFFSETS = 512  # four signed numbers for each token may be anything
 _PICKING = ("TopK", "NonMaxSuppression", "NonZero", "Compress")
+_PUTTING_BACK = ("ScatterND", "ScatterElements")
 
 
 class Found(NamedTuple):
@@ -140,7 +141,7 @@ def find_head(survey: Survey, names: Sequence[str], told: bool) -> Head | None:
     )
     outputs = {name: outputs[name] for name in names if outputs[name].size and outputs[name].dtype.kind in "fiub"}
     floats = {name: each for name, each in outputs.items() if each.dtype.kind == "f" and np.isfinite(each).all()}
-    picking = survey.source.downstream_of(_PICKING)
+    picking = survey.source.downstream_of(_PICKING, _PUTTING_BACK)
     picked = tuple(name for name in names if name in picking)
     tables = [name for name, each in floats.items() if each.ndim in (2, 3)]
     fields = [Field(name, transposed=each) for name in tables for each in (False, True) if floats[name].ndim == 3]
@@ -149,8 +150,12 @@ def find_head(survey: Survey, names: Sequence[str], told: bool) -> Head | None:
         (_split_head(each, floats, survey, told) for each in fields),
         (_packed_head(each, floats) for each in fields if told or _follows_a_grid(each, survey)),
     )
+
+    def is_steady(name: str) -> bool:
+        return len({each.reference[name].shape[-1] for each in survey.examples}) == 1
+
     heads = itertools.chain(
-        (_picked_head(name, outputs, picked) for name in tables if name in picked),
+        (_picked_head(name, outputs, picked) for name in tables if name in picked and is_steady(name)),
         (each for each in raw if each and (told or _is_sparse(each, outputs))),
     )
     return next((_with_geometry(each, outputs) for each in heads if each), None)
@@ -175,7 +180,9 @@ def _picked_head(name: str, outputs: Outputs, picked: tuple[str, ...]) -> Head |
         whole = [column for column in rest[:3] if _is_whole(table[:, column])]
         score = next((column for column in rest[:3] if column not in whole and _is_score(table[:, column])), None)
         extra = [column for column in rest if column not in (*whole, score)]
-        if score is not None and all(column > max(score, first) for column in extra):
+        boxes = table[:, first : first + 4]
+        are_boxes = np.mean((boxes[:, 2:] >= np.minimum(boxes[:, :2], 0)).all(1)) > 0.9
+        if score is not None and are_boxes and all(column > max(score, first) for column in extra):
             image = whole.pop(0) if len(whole) > 1 else None
             return Head(
                 Field(name, slice(first, first + 4)),

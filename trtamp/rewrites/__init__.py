@@ -1,0 +1,1 @@
+"""Exact equivalents of what TensorRT refuses or mistranslates. `table.py` lists them."""
