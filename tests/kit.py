@@ -1,7 +1,9 @@
 """Builds small models in plain sight, and looks inside results with ONNX and ONNX Runtime alone."""
 
+import tempfile
 import zlib
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,6 +12,9 @@ import onnxruntime as ort
 from onnx import TensorProto, numpy_helper
 
 import trtamp
+from trtamp.graph.exporter import save_model
+from trtamp.graph.load import load_model
+from trtamp.graph.split_scales import join_weight_scales
 
 TYPES = {TensorProto.FLOAT: "fp32", TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16", TensorProto.INT8: "int8"}
 random = np.random.default_rng(0)
@@ -153,3 +158,11 @@ def maker(proto, tensor):
 def interface(proto):
     constants = {tensor.name for tensor in proto.graph.initializer}
     return [str(each) for each in (*proto.graph.input, *proto.graph.output) if each.name not in constants]
+
+
+def with_usual_scales(proto):
+    """With each 8-bit MatMul's scales for its channels back in its DequantizeLinear, where other tools have them."""
+    join_weight_scales(joined := load_model(proto))
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(joined, path := Path(folder, "model.onnx"))
+        return onnx.load(path)

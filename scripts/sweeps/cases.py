@@ -27,7 +27,7 @@ _LONGEST_BUILD = 120
 
 def on_runtime(model, feed):
     options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
     return ort.InferenceSession(model.SerializeToString(), options).run(None, feed)
 
 

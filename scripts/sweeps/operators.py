@@ -53,16 +53,23 @@ def matches(expected, actual, least_db):
     return same_specials and noise * 10 ** (least_db / 10) <= np.sum(expected[finite] ** 2) + 1e-12
 
 
+def is_numeric(value):
+    return isinstance(value, np.ndarray) and value.dtype.kind not in "OUS"
+
+
 def verdict(model, feed, expected, precision, allows):
     def is_close(reference, candidate):
         return matches(list(reference.values()), list(candidate.values()), LEAST_DB[precision] + 3)
 
     allow = {node.op_type for node in model.graph.node if allows and not node.domain}
-    options = {"allow": allow, "tolerance": is_close if feed else "none", "backend": "rtx"}
+    # trtamp does not calibrate on NaN, infinities or nothing at all.
+    is_data = all(np.size(each) and np.isfinite(np.float64(each)).all() for each in feed.values() if is_numeric(each))
+    data = feed if is_data and all(map(is_numeric, feed.values())) else {}
+    options = {"allow": allow, "tolerance": is_close if data else "none", "backend": "rtx"}
     try:
-        result = compiled(model, feed, precision, engine=False, **options)
+        result = compiled(model, data, precision, engine=False, **options)
         if engine_of(result.model, feed) is None:  # a whole compile lets a refused layer fall back, or says why not
-            result = compiled(model, feed, precision, **options)
+            result = compiled(model, data, precision, **options)
     except trtamp.TrtampError as error:
         return "does not build" if isinstance(error, trtamp.BuildError) else "refused as input", str(error)
     except Exception:

@@ -78,7 +78,7 @@ FAULTS = {
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_planted_fault_is_ranked_first_explained_and_cured(compiled, cause, layer):
     source, data, result = compiled
-    candidate = result.model
+    candidate = kit.with_usual_scales(result.model)
     FAULTS[cause](candidate, layer)
     found = trtamp.debug(source, candidate, data, samples=32)
     assert (found.suspects[0].node, found.suspects[0].cause) == (layer, cause)
@@ -188,7 +188,7 @@ def test_one_scale_for_uneven_weights_is_weight_rounding():
 def test_scales_that_do_not_fit_their_axis_are_found_though_the_model_cannot_run():
     source = model("(float[N,32] x) => (float[N,16] y) { [layer] y = MatMul(x, w) }", w=weight(32, 16))
     data = kit.noise(source)
-    candidate = kit.convert(source, "int8", data=data).model
+    candidate = kit.with_usual_scales(kit.convert(source, "int8", data=data).model)
     flip_axis(dequantizer(candidate, "layer", 1))
     found = trtamp.debug(source, candidate, data)
     assert found.suspects[0].cause == "wrong weight axis" and "not valid" in found.suspects[0].detail

@@ -1,3 +1,4 @@
+import kit
 import numpy as np
 import onnx
 import pytest
@@ -61,10 +62,9 @@ def test_symmetric_scales_are_kept_exactly_and_need_no_data():
     )
     result = convert(source, "int8")
     assert (types(result)["first"], types(result)["second"]) == ("int8", "fp16")
-    assert all(
-        any(np.array_equal(each, weights(source)[name]) for name in ("sx", "sw"))
-        for each in quantizer_inputs(result.model, 1)
-    )
+    found = quantizer_inputs(kit.with_usual_scales(result.model), 1)
+    assert sum(np.array_equal(each, weights(source)["sx"]) for each in found) == 2
+    assert any(np.array_equal(each, np.float16(weights(source)["sw"])) for each in found)
 
 
 def test_a_zero_scale_and_a_missing_zero_point_are_repaired():

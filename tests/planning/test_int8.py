@@ -1,3 +1,4 @@
+import kit
 import numpy as np
 import pytest
 from kit import (
@@ -46,7 +47,7 @@ def stored(proto, name, slot=1):
 def test_weights_are_quantized_offline_from_their_own_peaks(text, shape, slot, axis, granularity):
     """Q13, Q15"""
     w = weight(*shape)
-    result = quantized(model(text, w=w), granularity=granularity).model
+    result = kit.with_usual_scales(quantized(model(text, w=w), granularity=granularity).model)
 
     integers, scale, zero, axes = stored(result, "layer", slot)
     others = tuple(index for index in range(w.ndim) if index != axis or granularity == "tensor")

@@ -1,3 +1,4 @@
+import kit
 import numpy as np
 import pytest
 from hypothesis import given
@@ -80,7 +81,9 @@ def test_an_outlier_channel_is_smoothed_into_the_norm_or_by_one_shared_mul(rest,
     )
     result, feed = quantized(source), noise(source, 4)
     assert result.verification.outputs["z"].sqnr_db > 30
-    assert ops(result.model)["QuantizeLinear"] == 1 and ops(result.model)["Mul"] == (multiplies or "n)" in rest)
+    assert ops(result.model)["QuantizeLinear"] == 1 and ops(kit.with_usual_scales(result.model))["Mul"] == (
+        multiplies or "n)" in rest
+    )
     assert sqnr(run(source, feed)[0], run(widened_again(source, result), feed)[0]) > 110
 
 

@@ -86,7 +86,7 @@ def test_packed_weights_keep_their_integers(bits, depth, zeros):
     stored = max(kit.weights(result.model).values(), key=np.size)
     assert stored.dtype.name == ("int8" if bits == 8 else "int4")
     if bits == 4 and result.engine:  # with FP32 scales, a kernel of its own would first expand the whole weight
-        assert any("Fc" in each.name for each in result.manifest.engine.layers)
+        assert any("MulCastFc" in each.name for each in result.manifest.engine.layers)
 
 
 def test_packed_weights_in_activation_order():

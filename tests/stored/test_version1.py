@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import kit
+import onnx
 import pytest
 
 import trtamp
@@ -33,7 +34,11 @@ def test_each_document_opens_whole(stored, kind):
 
 def test_the_plan_replays_to_the_same_model_with_no_data(stored):
     result = trtamp.compile(stored / "source.onnx", plan=stored / "int8/plan.json", engine=False)
-    assert (result.folder / "model.onnx").read_bytes() == (stored / "int8/model.onnx").read_bytes()
+    # Since then, a MatMul's scales have moved from its DequantizeLinear to a Mul.
+    models = kit.with_usual_scales(result.model), onnx.load(stored / "int8/model.onnx")
+    assert kit.ops(models[0]) == kit.ops(models[1])
+    ours, theirs = (sorted(each.tobytes() for each in kit.weights(model).values()) for model in models)
+    assert ours == theirs
 
 
 @pytest.mark.parametrize("name", ["int8/calibration.json", "scales.cache"])

@@ -20,6 +20,7 @@ from trtamp.errors import InputError, listed
 from trtamp.files import PathLike, files_read, input_files
 from trtamp.graph.load import ModelSource
 from trtamp.graph.model import Model
+from trtamp.graph.split_scales import join_weight_scales
 from trtamp.graph.type_counts import has_quantizers
 from trtamp.options import CompareOptions
 from trtamp.passes.batch_norm import fold_batch_norms
@@ -127,6 +128,7 @@ def _paired(source: Model, typed: Model) -> Pairing:
     """Both in one opset, so that layers can pass between them, and with the rewrites that the candidate has had."""
     reference, candidate = source.copy(), typed.copy()
     if has_quantizers(candidate):
+        join_weight_scales(candidate)
         standardise_quantizers(candidate, Context())
         rewrite_integer_operators(candidate, Context())
     fold_constants(reference)

@@ -72,6 +72,8 @@ class Decision(Record):
     """For a quantized node: the type of its scales, bias and output."""
     fenced: bool = False
     """For a quantized node: a Max that changes no value follows it, so that TensorRT moves no split into it."""
+    fp32_sums: bool = False
+    """For a MatMul or the like in FP16: it accumulates in FP32."""
     fp32_inputs: tuple[Slot, ...] = ()
     mask_inputs: tuple[Slot, ...] = ()
     """Inputs whose huge values are made to fit: raised to `numerics.MASK_FLOOR` in FP16, and clipped in BF16."""

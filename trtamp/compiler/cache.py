@@ -75,7 +75,12 @@ def _read(folder: Path, setup: Setup, wanted: Recipe) -> Earlier | None:
         manifest.verification and manifest.verification.tolerance == setup.tolerance.text and not setup.tolerance.check
     )
     fallbacks = {
-        name: Decision(type="fp32" if each.type == "fp32" else "fp16", cause=each.cause, reason=each.reason)
+        name: Decision(
+            type="fp32" if each.type == "fp32" else "fp16",
+            fp32_sums=each.fp32_sums,
+            cause=each.cause,
+            reason=each.reason,
+        )
         for name, each in plan.nodes.items()
         if same and each.cause is Cause.TOLERANCE
     }

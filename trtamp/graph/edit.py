@@ -7,7 +7,7 @@ from collections.abc import Container
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtamp.graph.model import Builder, Model, Node, producer, redirect
+from trtamp.graph.model import Builder, Model, Node, Variable, producer, redirect
 from trtamp.graph.op_table import output_axis
 from trtamp.numerics import along
 
@@ -92,3 +92,19 @@ def detach(node: Node) -> None:
 def drop_detached(model: Model) -> None:
     for graph in model.graphs():
         graph.nodes = [node for node in graph.nodes if node.outputs]
+
+
+def like(tensor: Variable, builder: Builder) -> Variable:
+    return builder.variable(f"{tensor.name}/step", tensor.dtype, tensor.shape)
+
+
+def moved_bias(node: Node, scaled: Variable, builder: Builder) -> Variable:
+    """Takes a Conv's or Gemm's bias out of it, and adds it after a scale that it must not be multiplied by."""
+    bias, beta = node.inputs.pop(2), node.attrs.pop("beta", 1.0)
+    if beta != 1:
+        factor = builder.constant("beta", np.asarray(beta, bias.dtype))
+        bias = builder.add("Mul", [bias, factor], builder.variable(f"{bias.name}/scaled", bias.dtype))
+    if node.op == "Conv":
+        shape = builder.constant("channels", np.array([-1, *[1] * (len(node.inputs[1].shape) - 2)]))
+        bias = builder.add("Reshape", [bias, shape], builder.variable(f"{bias.name}/channels", bias.dtype))
+    return builder.add("Add", [scaled, bias], like(scaled, builder))

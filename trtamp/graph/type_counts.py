@@ -9,10 +9,11 @@ import onnx_graphsurgeon as gs
 
 from trtamp.graph.model import Model, Node, producer
 from trtamp.graph.op_table import is_heavy
-from trtamp.numerics import FLOAT_NAMES, FORMATS, PRECISIONS, QUANTIZED, QUANTIZED_NAMES, Precision
+from trtamp.numerics import EIGHT_BIT, FLOAT_NAMES, FORMATS, FP16, PRECISIONS, QUANTIZED, QUANTIZED_NAMES, Precision
 
 Census = dict[str, dict[str, int]]
 
+SUMMING = ("MatMul", "Gemm", "Einsum", "Attention")
 _QUANTIZED_OPERATORS = {
     "MatMulNBits",
     "GatherBlockQuantized",
@@ -28,13 +29,17 @@ def has_quantizers(model: Model) -> bool:
     return any(node.op in _QUANTIZED_OPERATORS or node.op.startswith("QLinear") for node in model.nodes())
 
 
+def dequantizer_of(operand: gs.Tensor) -> Node | None:
+    """The DequantizeLinear that makes it, but for steps that TensorRT moves one across."""
+    while (maker := producer(operand)) and maker.kind in ("Cast", "Transpose", "Reshape", "Flatten", "Identity"):
+        operand = maker.inputs[0]
+    return maker if maker and maker.kind == "DequantizeLinear" else None
+
+
 def quantized_type(node: Node) -> Precision | None:
     """The type in which a heavy node multiplies, if its operands come from DequantizeLinear nodes."""
-    stored = []
-    for operand in node.inputs[:2] if is_heavy(node) else ():
-        while (maker := producer(operand)) and maker.kind in ("Cast", "Transpose", "Reshape", "Flatten", "Identity"):
-            operand = maker.inputs[0]
-        stored.append(maker.inputs[0].dtype if maker and maker.kind == "DequantizeLinear" else None)
+    makers = map(dequantizer_of, node.inputs[:2] if is_heavy(node) else ())
+    stored = [maker and maker.inputs[0].dtype for maker in makers]
     if len(distinct := set(stored)) == 1:
         return QUANTIZED_NAMES.get(stored[0])
     return next((name for name, each in FORMATS.items() if each.weights_only and each.dtype in distinct), None)
@@ -76,3 +81,8 @@ def census_by_graph(model: Model) -> dict[str, Census]:
         if isinstance(value, gs.Graph)
     }
     return {"": census(model.graph.nodes)} | bodies
+
+
+def may_sum_in_fp16(node: Node) -> bool:
+    """Whether TensorRT is free to keep the node's running sums in FP16. Fused attention does."""
+    return node.kind in SUMMING and node.inputs[0].dtype == FP16 and quantized_type(node) not in EIGHT_BIT

@@ -8,9 +8,12 @@ import onnx_graphsurgeon as gs
 from trtamp.artifacts.plan import Decision, Plan
 from trtamp.graph.model import Builder, Model, Node, producer
 from trtamp.graph.plugin_ops import address_plugin_nodes, expand_plugin_nodes
+from trtamp.graph.split_scales import split_weight_scales
 from trtamp.graph.type_constraints import signature_of
+from trtamp.lowering.block_scales import narrow_block_scales
 from trtamp.lowering.epilogues import add_extras
 from trtamp.lowering.multicasts import join_casts
+from trtamp.lowering.sums import widen_sums
 from trtamp.lowering.tensor_variants import Form, Refined, Variants, form_of
 from trtamp.lowering.uint8 import confine_uint8
 from trtamp.numerics import FLOAT_NAMES, NARROW, QUANTIZED, amp_cast
@@ -68,6 +71,9 @@ def lower(source: Model, plan: Plan) -> Model:
     for graph in graphs:
         following = (each for node in graph.nodes for each in (node, *inserted.get(id(node), ())))
         graph.nodes = [*inserted.get(id(graph), ()), *following]
+    narrow_block_scales(model, builder)
+    if wide := {name for name, each in plan.nodes.items() if each.fp32_sums}:
+        widen_sums(model, wide)
     if plan.plugins:
         join_casts(model, {node.name for node in source.nodes()}, builder)
     fit_for_tensorrt(model, plan.plugins)
@@ -79,6 +85,7 @@ def fit_for_tensorrt(model: Model, plugins: bool) -> None:
     (address_plugin_nodes if plugins else expand_plugin_nodes)(model)
     if model.opset >= OPSET:
         rewrite_nodes(model, _needed_once_typed, Outcome())
+    split_weight_scales(model)
     confine_uint8(model)
 
 

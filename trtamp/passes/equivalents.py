@@ -34,7 +34,7 @@ def write_equivalents(model: Model, context: Context) -> int:
         _forget_declared_types(model)
         infer_types(model)
         settle_constants(model, context)
-    context.notes.extend(_cost_notes(context))
+    context.notes.extend(each for each in _cost_notes(context) if each not in context.notes)
     return count
 
 

@@ -54,6 +54,7 @@ PASSES = (
     Pass(reach_opset, uncovers=True),
     Pass(rewrite_integer_operators, has_quantizers, uncovers=True),
     Pass(repair_quantizers, has_quantizers),
+    Pass(write_equivalents, has_quantizers),  # the integer operators' own may have zero points at the graph's edges
 )
 
 

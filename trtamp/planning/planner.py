@@ -9,6 +9,7 @@ from trtamp.errors import InputError
 from trtamp.graph.model import KEEP_MARK, Node
 from trtamp.graph.pins import Pin, resolve_pins
 from trtamp.graph.type_counts import quantized_type
+from trtamp.graph.weighted_layer import as_layer
 from trtamp.numerics import DTYPES, FloatType
 from trtamp.planning.analysis import UNSIMULATED, GraphAnalysis
 from trtamp.planning.fp16.bf16_clip import saturate_extremes
@@ -19,6 +20,9 @@ from trtamp.planning.qdq.assign import QdqAssigner
 
 Fallbacks = Mapping[str, Decision]
 """By node name: the type that a search or TensorRT has asked for, and why. FP16 means only "not quantized"."""
+
+_DEEPEST_FP16_SUM = 8192
+"""Past this many products, a step may be lost whole beside the running sum. The simulator does not model that."""
 
 
 class Planner:
@@ -45,6 +49,18 @@ class Planner:
         decisions = self._rules.decide(forced) if self._rules else forced
         saturate_extremes(decisions, self.analysis)
         self.assigner.apply(decisions, lambda node: self.pinned.get(node) or fallbacks.get(node.name), self._barred)
+        for node, decision in decisions.items():
+            if (
+                (asked := fallbacks.get(node.name))
+                and asked.fp32_sums
+                and decision.type == "fp16"
+                and node not in self.pinned
+            ):
+                decisions[node] = decision.replace(fp32_sums=True, cause=asked.cause, reason=asked.reason)
+            elif decision.computes_in == "fp16" and not decision.is_quantized and _sums_too_many(node):
+                decisions[node] = decision.replace(
+                    fp32_sums=True, reason=f"{decision.reason}; its sums are too long for FP16"
+                )
         return self._blank.replace(nodes={node.name: _described(node, each) for node, each in decisions.items()})
 
     def _forced(self, node: Node, fallbacks: Fallbacks) -> Decision | None:
@@ -95,3 +111,8 @@ class Planner:
 def _described(node: Node, decision: Decision) -> Decision:
     part = f"; it is part of {node.sources[0]!r} ({node.origin})" if node.origin else ""
     return decision.replace(op=node.kind, reason=decision.reason.removesuffix(part) + part)
+
+
+def _sums_too_many(node: Node) -> bool:
+    layer = as_layer(node)
+    return bool(layer and not layer.kernel and layer.depth > _DEEPEST_FP16_SUM)

@@ -155,8 +155,6 @@ def attention(
     result, stages = attend(op, q, k, v.cast(q.dtype), scale, softcap=softcap, bias=bias, visible=visible)
     if answers:
         result, stages[3] = (op.Where(answers, each, 0) for each in (result, stages[3]))
-    if op.wants(3) and qk_matmul_output_mode == 2 and (shown := open_keys or visible):
-        stages[2] = op.Where(shown, stages[2], -np.inf)
     return [merge_heads(result) if packed else result, k, v, stages[qk_matmul_output_mode]]
 
 

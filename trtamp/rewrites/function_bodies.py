@@ -25,6 +25,7 @@ def function_body(op: Ops, *operands: Value | None, **_: Any) -> list[Value | No
         if name not in op.source.attrs and each.default_value.name
     )
     call.domain = body.domain = _LOCAL
+    del body.output[len(call.output) :]
     given = {each.tensor.name: each.tensor for each in operands if each}
     inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in names if name] for names in (given, call.output))
     proto = helper.make_model(helper.make_graph([call], "call", inputs, outputs), functions=[body])

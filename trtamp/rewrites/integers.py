@@ -147,3 +147,37 @@ def is_quantized(tensor: gs.Tensor) -> bool:
     while (maker := producer(tensor)) and has(maker, Trait.MOVES | Trait.SELECTS):
         tensor = maker.inputs[0]
     return maker is not None and (maker.op.startswith("Q") or "Quantize" in maker.op)
+
+
+def _is_asymmetric(node: Node, integers: gs.Tensor) -> bool:
+    zero = node.constant(2)
+    shifted = node.operand(2) is not None and (zero is None or zero.astype(FP32).any())
+    return not node.attrs.get("block_size") and (integers.dtype == np.uint8 or (integers.dtype == np.int8 and shifted))
+
+
+def gives_an_asymmetric_output(node: Node) -> bool:
+    return not node.outputs[0].outputs and _is_asymmetric(node, node.outputs[0])
+
+
+def reads_an_asymmetric_input(node: Node) -> bool:
+    source = node.inputs[0]
+    while (maker := producer(source)) and has(maker, Trait.MOVES):
+        source = maker.inputs[0]
+    return isinstance(source, gs.Variable) and not is_quantized(source) and _is_asymmetric(node, node.inputs[0])
+
+
+def _along(parameter: Value, x: Value, axis: int) -> Value:
+    return parameter.cast(FP32).trailing(x.rank - 1 - axis % x.rank if parameter.rank and x.rank else 0)
+
+
+def quantize(op: Ops, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **_: int) -> Value:
+    limits = np.iinfo(op.source.outputs[0].dtype)
+    with op.exact():
+        steps = op.Round(x.cast(FP32) / _along(scale, x, axis)).plus(zero and _along(zero, x, axis))
+        return op.Clip(steps, limits.min, limits.max).cast(limits.dtype)
+
+
+def dequantize(op: Ops, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, **_: int) -> Value:
+    with op.exact():
+        steps = x.cast(FP32) - _along(zero, x, axis) if zero else x.cast(FP32)
+        return (steps * _along(scale, x, axis)).cast(op.source.outputs[0].dtype)

@@ -1,4 +1,4 @@
-"""DeformConv and RoiAlign, which TensorRT has only as plugins, through GridSample."""
+"""DeformConv and RoiAlign, which TensorRT has only as plugins, through GridSample. And AffineGrid."""
 
 from __future__ import annotations
 
@@ -82,3 +82,15 @@ def roi_align(
     samples = samples.reshape(channels, -1, *counts).transpose(1, 0, 2, 3)
     samples = op.Where(rows_inside.unsqueeze(1, 3) & columns_inside.unsqueeze(1, 2), samples, 0)
     return op.AveragePool(samples, kernel_shape=[sampling_ratio] * 2, strides=[sampling_ratio] * 2)
+
+
+def affine_grid(op: Ops, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    count = size.fixed(0, "its number of axes") - 2
+    with op.exact():
+        terms = theta.cast(FP32).unsqueeze(*range(1, count + 1))
+        grid = terms.at(-1, count)
+        for axis in range(count):
+            steps, length = op.range(size.entry(2 + axis)).cast(FP32), op.real(size.entry(2 + axis))
+            places = 2 * steps / op.Max(length - 1, 1) - 1 if align_corners else (2 * steps + 1) / length - 1
+            grid += terms.at(-1, count - 1 - axis) * places.trailing(count - axis)
+    return grid.cast(theta.dtype)

@@ -142,10 +142,13 @@ ROWS = (
     Row("MatMul", integers.integer_matmul, integers.has_integer_operands),
     Row("Gemm", function_bodies.function_body, function_bodies.is_a_linear_layer),
     Row("Range Celu", arithmetic.in_fp32, arithmetic.has_a_narrow_float),
-    Row("Clip ReduceMax ReduceMin", integers.in_int32, integers.has_small_operands),
+    Row("Clip Mod ReduceMax ReduceMin", integers.in_int32, integers.has_small_operands),
+    Row("QuantizeLinear", integers.quantize, integers.gives_an_asymmetric_output),
+    Row("DequantizeLinear", integers.dequantize, integers.reads_an_asymmetric_input),
     # Operators that it lacks, or has only as plugins.
     Row("DeformConv", sampling.deform_conv),
     Row("RoiAlign", sampling.roi_align, plugin_serves=_always),
+    Row("AffineGrid", sampling.affine_grid),
     Row("Col2Im", windows.col2im),
     Row("MaxUnpool", scatter.max_unpool),
     Row("DFT", fourier.dft),
@@ -157,7 +160,7 @@ ROWS = (
     Row("Log1p", arithmetic.log1p),
     Row("Expm1", arithmetic.expm1),
     Row(
-        "AffineGrid Bernoulli CenterCropPad NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss SwiGLU GeGLU "
+        "Bernoulli CenterCropPad NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss SwiGLU GeGLU "
         "LogCumSumExp GroupedMatMul CausalConvWithState LinearAttention Pack Unpack",
         function_bodies.function_body,
     ),

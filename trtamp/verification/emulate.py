@@ -1,13 +1,13 @@
 """Rewrites a typed model to FP32 with explicit rounding.
 
 ONNX Runtime's CPU kernels silently widen FP16, which hides overflow, and have almost no BF16. So every operator runs
-in FP32, as TensorRT's accumulators do, and each narrow result is cast to its type and back.
+in FP32, and each narrow result is cast to its type and back.
 """
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import numpy as np
 import onnx
@@ -19,7 +19,9 @@ from trtamp.graph.model import ROUNDING_MARK, Builder, Model, Node, producer, re
 from trtamp.graph.op_table import Trait, has
 from trtamp.graph.ort_session import LARGE_MODEL
 from trtamp.graph.plugin_ops import expand_plugin_nodes
-from trtamp.numerics import FP32, NARROW
+from trtamp.graph.type_counts import may_sum_in_fp16
+from trtamp.numerics import FP16, FP32, NARROW
+from trtamp.verification.accumulators import spell_out_attention, with_fp16_factor, with_fp16_sums
 
 NOT_AS_DECLARED = NARROW | {np.dtype(np.float64)}
 """The types that the simulator holds in FP32. TensorRT has no FP64, and runs it in FP32."""
@@ -34,6 +36,9 @@ def emulate_in_fp32(source: Model, rounding: bool = True) -> Model:
     model = source.copy()
     _stop_before_opaque_nodes(model)
     expand_plugin_nodes(model)
+    if rounding:
+        spell_out_attention(model)
+    in_fp16 = {node: how for node in model.nodes() if rounding and (how := _done_in_fp16(node))}
     builder, exported = Builder(model), model.exported()
     # A large model's weights are widened one at a time while it runs, so that they are never all in memory twice.
     lazily = model.fp32_bytes() > LARGE_MODEL
@@ -63,15 +68,22 @@ def emulate_in_fp32(source: Model, rounding: bool = True) -> Model:
             for slot, tensor in enumerate(node.inputs):
                 if tensor.dtype in NARROW:
                     node.inputs[slot] = builder.cast(tensor, builder.variable(f"{tensor.name}/wide", FP32))
-            nodes += [*builder.take(), node]
-            for slot, tensor in enumerate(node.outputs):
+            nodes += builder.take()
+            nodes += in_fp16[node](node, builder) if node in in_fp16 else [node]
+            for slot, tensor in enumerate(nodes[-1].outputs):
                 if tensor.name in rounded:
-                    node.outputs[slot] = builder.variable(f"{tensor.name}/exact", FP32)
+                    exact = nodes[-1].outputs[slot] = builder.variable(f"{tensor.name}/exact", FP32)
                     narrow = builder.variable(f"{tensor.name}/narrow", rounded[tensor.name])
-                    builder.cast(builder.cast(node.outputs[slot], narrow), tensor)
+                    builder.cast(builder.cast(exact, narrow), tensor)
             nodes += builder.take()
         graph.nodes = nodes
     return model
+
+
+def _done_in_fp16(node: Node) -> Callable[[Node, Builder], list[Node]] | None:
+    if node.kind == "QuantizeLinear" and node.inputs[1].dtype == FP16:
+        return with_fp16_factor
+    return with_fp16_sums if may_sum_in_fp16(node) else None
 
 
 def as_fp32(array: np.ndarray) -> np.ndarray:

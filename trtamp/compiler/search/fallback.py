@@ -12,11 +12,13 @@ from trtamp.compiler.search.sensitivity import Group, measure_sensitivity
 from trtamp.compiler.search.trials import NONE, Names, Split, Trial, Trials
 from trtamp.graph.model import Node
 from trtamp.graph.op_table import is_heavy
+from trtamp.graph.type_counts import SUMMING
 from trtamp.planning.planner import Fallbacks
 from trtamp.planning.qdq.sites import Sites
 from trtamp.verification.layerwise.minimize import pruned
 
 _TRIALS_FOR_16_BITS = 24
+_TRIALS_FOR_SUMS = 8
 _SUSPECTS_TRIED = (1, 4)
 _STEERING_TRIALS = 4
 _MARGIN = 0.85  # aims below the tolerance, so that other samples pass too
@@ -46,9 +48,15 @@ def _search(trials: Trials, accept: Split, own_noise: Callable[[], Mapping[str, 
     planner = trials.planner
     free = [node for node in planner.analysis.signatures if node not in planner.pinned]
     quantized = frozenset(node.name for node in free if first.plan.nodes[node.name].quantizers)
-    to_fp32 = float_fallback(trials, accept, free, quantized)
+    summing = [node.name for node in free if node.kind in SUMMING and first.plan.nodes[node.name].computes_in == "fp16"]
+    # FP32 accumulation costs less than FP32. So all have it while FP32 is sought, and then only those that need it.
+    needs_more = bool(summing) and not trials.passes(accept, quantized)
+    widest = trials.summing_in_fp32(frozenset(summing)) if needs_more else trials
+    to_fp32 = float_fallback(widest, accept, free, quantized)
     if to_fp32 is None:
         return trials.run(accept, quantized, frozenset(node.name for node in free))
+    if needs_more:
+        trials = fewest_fp32_sums(trials, accept, [name for name in summing if name not in to_fp32], quantized, to_fp32)
     remaining = [node for node in free if node.name in quantized - to_fp32 and first.plan.nodes[node.name].is_quantized]
     groups = _groups(remaining, planner.assigner.sites)
     own = own_noise() if groups else {}
@@ -72,6 +80,19 @@ def float_fallback(trials: Trials, accept: Split, free: Sequence[Node], quantize
         if not trials.passes(accept, quantized, to_fp32):
             to_fp32 = pruned(halves, partial(trials.passes, split, quantized), _TRIALS_FOR_16_BITS)
     return to_fp32
+
+
+def fewest_fp32_sums(trials: Trials, accept: Split, names: Sequence[str], quantized: Names, to_fp32: Names) -> Trials:
+    """With FP32 accumulation for those of `names` that need it. With all of them, the plan passes."""
+
+    def passes(split: Split, wide: Names) -> bool:
+        return trials.summing_in_fp32(wide).passes(split, quantized, to_fp32)
+
+    if passes(accept, NONE):
+        return trials
+    steering = accept if passes(Split.SEARCH, NONE) else Split.SEARCH
+    needed = pruned([names], partial(passes, steering), _TRIALS_FOR_SUMS)
+    return trials.summing_in_fp32(needed if passes(accept, needed) else frozenset(names))
 
 
 def quantized_fallback(

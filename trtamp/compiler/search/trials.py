@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from trtamp.artifacts.plan import Cause, Decision, Plan
@@ -15,6 +17,7 @@ Names = frozenset[str]
 NONE: Names = frozenset()
 
 FOR_THE_TOLERANCE = Decision(type="fp16", cause=Cause.TOLERANCE, reason="fell back to meet the tolerance")
+WITH_FP32_SUMS = FOR_THE_TOLERANCE.replace(fp32_sums=True, reason="accumulates in FP32 to meet the tolerance")
 
 
 class Split(enum.Enum):
@@ -54,14 +57,27 @@ class Trials:
         """`given` are the fallbacks that every plan has."""
         self.planner, self.evaluator, self._given = planner, evaluator, given
         self._known: list[tuple[Split, Plan, Verification]] = []
+        self._fp32_sums = NONE
+
+    def summing_in_fp32(self, names: Names) -> Trials:
+        """Trials in which these nodes accumulate in FP32, wherever they are in FP16. Both remember the same."""
+        other = copy.copy(self)
+        other._fp32_sums = names
+        return other
 
     def run(
         self, split: Split, to_float: Names = NONE, to_fp32: Names = NONE, why: Decision = FOR_THE_TOLERANCE
     ) -> Trial:
         """With the nodes of `to_float` not quantized, and those of `to_fp32` not in 16 bits either."""
         fallbacks = {**dict.fromkeys(to_float, why), **self._given}
+        floats = self._fp32_sums & (to_float | self._given.keys() | self._unquantized)
+        fallbacks |= dict.fromkeys(floats, WITH_FP32_SUMS)
         fallbacks |= dict.fromkeys(to_fp32, FOR_THE_TOLERANCE.replace(type="fp32"))
         return self.again(split, fallbacks)
+
+    @cached_property
+    def _unquantized(self) -> Names:
+        return frozenset(name for name, each in self.planner.plan(self._given).nodes.items() if not each.is_quantized)
 
     def again(self, split: Split, fallbacks: Fallbacks) -> Trial:
         """With the fallbacks of an earlier trial."""
