@@ -324,3 +324,12 @@ def test_smaller_gaps(nodes, gone, rank):
     check(
         image(nodes, f"float[{','.join('ABCD'[:rank])}] y", opset=26 if "CumProd" in nodes else 20, **constants), gone
     )
+
+
+@pytest.mark.parametrize(("direction", "count", "lengths"), [("forward", 1, ""), ("bidirectional", 2, "n")])
+def test_a_recurrent_layer_in_a_branch_whose_steps_nothing_reads(direction, count, lengths):
+    text = f"""(float[L,N,6] x, int32[N] n, float[{count},N,8] h, bool c) => (float[{count},N,8] y) {{
+        y = If(c) <then_branch = a () => (float[] both) {{
+                       steps, last, cell = LSTM<direction="{direction}", hidden_size=8>(x, w, r, , {lengths}, h)  both = Add(last, cell) }},
+                   else_branch = b () => (float[] same) {{ same = Relu(h) }}> }}"""
+    check(graph(text, w=normal(count, 32, 6) / 4, r=normal(count, 32, 8) / 4), n=below("L", 1), c=lambda *_: True)

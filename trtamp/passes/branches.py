@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp.errors import InputError
 from trtamp.graph.edit import detach
-from trtamp.graph.model import Builder, Model, Node, producer, walk
+from trtamp.graph.model import Builder, Model, Node, producer, redirect, walk
 from trtamp.graph.shape_inference import infer_types
 from trtamp.passes.context import Context
 from trtamp.passes.fold_constants import settle_constants
@@ -25,14 +26,22 @@ _LARGEST_CONDITION = 64  # elements, and steps from the shapes
 
 def fold_branches(model: Model, context: Context) -> int:
     """PyTorch scripts a squeeze as an If whose branches differ in rank. TensorRT refuses those."""
-    count = _fold_decided(model, context)
-    for name in [node.name for node in model.nodes() if node.kind == "If"]:
-        node = next((each for each in model.nodes() if each.name == name), None)
-        if node and _ranks_differ(node):
-            viable = [taken for taken in _BRANCHES if _is_valid_with(model, name, taken, context)]
+    # Inner ones come first: the engine's sizes may never reach their body, and be wrong for it.
+    count = _fold_decided(model, replace(context, sizes={}))
+    count += _fold_viable(model, [node for graph in model.graphs()[1:] for node in graph.nodes], context)
+    count += _fold_decided(model, context)
+    return count + _fold_viable(model, model.nodes(), context)
+
+
+def _fold_viable(model: Model, candidates: Sequence[Node], context: Context) -> int:
+    """If the rest of the model cannot take what one branch gives, every run that succeeds takes the other."""
+    count = 0
+    for node in (each for each in candidates if each.kind == "If"):
+        if node in model.nodes() and _ranks_differ(node):
+            viable = [taken for taken in _BRANCHES if _is_valid_with(model, node.name, taken)]
             if len(viable) == 1 and _may_drop(node, not viable[0], context):
                 _inline(model, node, viable[0], guessed=True)
-                count += 1 + _fold_decided(model, context)
+                count += 1 + _fold_decided(model, replace(context, sizes={}))
     return count
 
 
@@ -126,8 +135,7 @@ def _ranks_differ(node: Node) -> bool:
     return any(None not in (a.shape, b.shape) and len(a.shape) != len(b.shape) for a, b in pairs)
 
 
-def _is_valid_with(source: Model, name: str, taken: bool, context: Context) -> bool:
-    """If the rest of the model cannot take what one branch gives, every run that succeeds takes the other."""
+def _is_valid_with(source: Model, name: str, taken: bool) -> bool:
     model = source.copy()
     try:
         _inline(model, next(node for node in model.nodes() if node.name == name), taken)
@@ -154,7 +162,8 @@ def _inline(model: Model, node: Node, taken: bool, guessed: bool = False) -> Non
             inner.inputs[1] = builder.constant(f"{inner.name}/first", np.int64(0))
     for given, result in zip(body.outputs, results, strict=True):
         given.declared = None
-        if result.name:
-            builder.add("Identity", [given], result)
+        if result.name and (maker := producer(given)):
+            redirect(given, result)
+            maker.outputs = [result if each is given else each for each in maker.outputs]
     at = graph.nodes.index(node)
-    graph.nodes = [*graph.nodes[:at], *body.nodes, *builder.take(), *graph.nodes[at + 1 :]]
+    graph.nodes = [*graph.nodes[:at], *body.nodes, *graph.nodes[at + 1 :]]

@@ -18,10 +18,11 @@ _FAR_MORE = 32
 def write_equivalents(model: Model, context: Context) -> int:
     # A plan's names show what was rewritten for the parser that it was made for.
     expanded = {name.rpartition("/")[0] for name in context.planned}
+    nested = {node.name for graph in model.graphs()[1:] for node in graph.nodes}
 
     def choose(node: Node) -> Row | None:
         parser = Parser(is_old=True) if node.name in expanded else context.parser
-        return None if node.name in context.planned else row_for(node, parser)
+        return None if node.name in context.planned else row_for(node, parser, node.name in nested)
 
     rows = list(filter(None, map(choose, model.nodes())))
     if not rows or not _reached(model, min(max(row.opset for row in rows), context.newest_opset or 99)):

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from trtamp.errors import one_line
 from trtamp.graph.model import KEEP_MARK, Builder, Node, Variable
 from trtamp.graph.shape_inference import infer_node
 
@@ -178,7 +179,10 @@ class Ops:
         outputs = [self.builder.variable(f"{self.source.name}/{kind}_output") for _ in range(count)]
         node = Node(kind, kind, {key: each for key, each in attrs.items() if each is not None}, inputs, outputs)
         self.adopt(node)
-        infer_node(node, self.opset)
+        try:
+            infer_node(node, self.opset)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            raise DeclinedError(f"its shapes or types do not fit ({one_line(error, 120)})") from error
         return [Value(self, each) for each in outputs]
 
     def adopt(self, node: Node) -> None:

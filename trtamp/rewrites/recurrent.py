@@ -63,3 +63,22 @@ def _coupled(op: Ops, gates: Value, width: int, sets: int) -> Value:
     for first in range(0, 4 * sets, 4):
         parts[first + 2] = -parts[first]
     return op.concat(1, *parts)
+
+
+def has_unread_steps(node: Node) -> bool:
+    """Inside an If, TensorRT-RTX then fails with an internal error."""
+    steps, *states = node.outputs
+    return not (steps.outputs or steps.declared or node.attrs.get("layout")) and bool(states and states[0].outputs)
+
+
+def last_state_from_steps(op: Ops, x: Value, *others: Value | None, **attrs: Any) -> list[Value]:
+    results = op.several(op.source.op, len(op.source.outputs), x, *others, **attrs)
+    steps, lengths, states = results[0], others[3] if len(others) > 3 else None, []
+    ways = ("forward", "reverse") if attrs.get("direction") == "bidirectional" else (attrs.get("direction"),)
+    for index, way in enumerate(ways):
+        own = steps.slice(1, index, index + 1)
+        if lengths and way != "reverse":
+            last = op.Expand(op.Max(lengths - 1, 0).trailing(1), op.Shape(own.slice(0, 0, 1)))
+            own = op.GatherElements(own, last, axis=0)
+        states.append(own.at(0, 0 if way == "reverse" else -1))
+    return [steps, op.concat(0, *states), *results[2:]]

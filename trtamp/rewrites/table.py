@@ -60,6 +60,7 @@ class Row:
     needed: Callable[[Node], bool] = _always
     needed_if_old: Callable[[Node], bool] = _never
     plugin_serves: Callable[[Node], bool] = _never
+    only_in_bodies: bool = False
     mistranslated: bool = False
     """TensorRT may build the node into something else, so it is replaced even in a graph that has its types."""
     opset: int = OPSET
@@ -133,6 +134,7 @@ ROWS = (
     Row("GlobalLpPool", windows.global_lp_pool, windows.is_beyond_the_pooling_layer),
     Row("ConvTranspose", windows.conv_transpose, windows.is_strided_and_dilated),
     Row("LSTM GRU RNN", recurrent.recurrent, recurrent.has_refused_settings),
+    Row("LSTM GRU RNN", recurrent.last_state_from_steps, recurrent.has_unread_steps, only_in_bodies=True),
     Row("LayerNormalization", norms.layer_norm_with_statistics, _has_statistics),
     Row("LRN", norms.local_response_norm, norms.has_an_unusual_window),
     Row("STFT", fourier.stft, fourier.is_beyond_a_convolution, _always),
@@ -176,5 +178,6 @@ for _row in ROWS:
         _BY_KIND.setdefault(_kind, []).append(_row)
 
 
-def row_for(node: Node, parser: Parser) -> Row | None:
-    return next((row for row in _BY_KIND.get(node.kind, ()) if row.applies(node, parser)), None)
+def row_for(node: Node, parser: Parser, in_a_body: bool = False) -> Row | None:
+    rows = (row for row in _BY_KIND.get(node.kind, ()) if in_a_body or not row.only_in_bodies)
+    return next((row for row in rows if row.applies(node, parser)), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from trtamp.verification.verifier import breakage
 
 _LARGEST_TENSOR = 2**28  # elements; the simulator holds a few such at once
 _RUINED = 0.25  # of the energy; a stretched sample is unlike those that were calibrated on, so the bar is low
+_MOST_NAMED = 4
 _NEGLIGIBLE_ERROR = 1e-3
 
 
@@ -79,12 +81,12 @@ def stretch(
         is_larger = any(size > high for size, _, high in sizes)
         fitting = _within_memory(source, samples, own) if is_larger else own
         if fitting != own:
-            notes.append(f"{shapes_text(shapes)} is too large to simulate. {shapes_text(fitting)} was verified.")
+            notes.append(f"{_brief(shapes)} is too large to simulate. {_brief(fitting)} was verified.")
         feed = shaped_feed(samples, source, fitting)
         try:
             outputs = inputs.outputs(feed)
         except RunError:
-            notes += [f"The source model itself fails at {shapes_text(shapes)}, so that size was not verified."] * given
+            notes += [f"The source model itself fails at {_brief(shapes)}, so that size was not verified."] * given
             continue
         if not any(each.dtype.kind == "f" and np.isnan(each).any() for each in outputs.values()):
             cases.append(
@@ -156,6 +158,11 @@ def _within_memory(source: Model, samples: Samples, shapes: Mapping[str, Shape])
 
 def shapes_text(shapes: Mapping[str, Shape]) -> str:
     return " ".join(f"{name}:{shape_text(shape)}" for name, shape in shapes.items())
+
+
+def _brief(shapes: Mapping[str, Shape]) -> str:
+    more = f" and {len(shapes) - _MOST_NAMED} more" * (len(shapes) > _MOST_NAMED)
+    return shapes_text(dict(itertools.islice(shapes.items(), _MOST_NAMED))) + more
 
 
 def shaped_feed(samples: Samples, source: Model, shapes: Mapping[str, Sequence[int]]) -> Feed:

@@ -20,11 +20,8 @@ _EXAMPLE_BYTES = 2**25
 
 # Operators that leave a linear layer's result what it was: a score for each class.
 _AFTER_A_HEAD = {"Softmax", "LogSoftmax", "Cast", "GlobalAveragePool", "ReduceMean", "Resize", "BatchNormalization"}
-
-
 _WITH_A_CONSTANT = {"Add", "Sub", "Mul", "Div"}
-
-
+_RUNTIME_LAYERS = {"MatMulNBits", "FusedMatMul", "FusedGemm", "FusedConv"}
 _SQUASHING = {"Sigmoid", "HardSigmoid", "Softmax"}
 
 
@@ -65,7 +62,7 @@ class Survey:
     def head(self, name: str) -> Node | None:
         """The linear layer that the output comes straight from, as class scores do and embeddings seldom do."""
         node = producer(self._tensors[name])
-        while node is not None and not is_heavy(node):
+        while node is not None and not (is_heavy(node) or node.op in _RUNTIME_LAYERS):
             operands = node.inputs[: 2 if node.op in _WITH_A_CONSTANT else 1]
             variables = [each for each in operands if isinstance(each, Variable) and not _is_constant(each)]
             if len(variables) != 1 or not (node.op in _AFTER_A_HEAD | _WITH_A_CONSTANT or has(node, Trait.MOVES)):
