@@ -1,7 +1,9 @@
 """Looks for settings that TensorRT ignores: two models with different answers must give different engines.
 
+And an attribute that is left out must give the engine of its default value.
+
 It starts from ONNX's own test cases, and changes one attribute or one input at a time. Each model is built as it stands
-and through trtamp. The exit status is 1 if two of trtamp's engines are the same. Arguments select cases by name.
+and through trtamp. The exit status is 1 if one of trtamp's engines fails. Arguments select cases by name.
 """
 
 import hashlib
@@ -20,6 +22,8 @@ from onnx import AttributeProto, helper, numpy_helper
 import trtamp
 
 _MOST_SEEDS = 12
+_COUNTS = re.compile("axis|size|num|group|_dim|ratio|height|width|output_mode|ignore_index|^[kp]$")
+"""The names of integer attributes that are not switches."""
 _ACTIVATIONS = {"LSTM": ["Sigmoid", "Elu", "Tanh"], "GRU": ["HardSigmoid", "Elu"], "RNN": ["Elu"]}
 
 
@@ -27,7 +31,7 @@ def other_values(formal, node, shape, seen):
     """For one attribute. `seen` has its values in all of the operator's cases."""
     own = next((helper.get_attribute_value(each) for each in node.attribute if each.name == formal.name), None)
     if formal.type == AttributeProto.INT:
-        return [0, 1, 2, 3, -1, *shape[1:2]]
+        return [0, 1, 2, 3, *[-1] * ("mode" not in formal.name), *shape[1:2]] if _COUNTS.search(formal.name) else [0, 1]
     if formal.type == AttributeProto.FLOAT:
         return [0.25, 1.5]
     if formal.type == AttributeProto.STRING:
@@ -49,16 +53,19 @@ def with_attribute(model, name, value):
     node = changed.graph.node[0]
     kept = [each for each in node.attribute if each.name != name]
     del node.attribute[:]
-    node.attribute.extend([*kept, helper.make_attribute(name, value)])
+    node.attribute.extend([*kept, *([] if value is None else [helper.make_attribute(name, value)])])
     return changed
 
 
 def variants(model, feed, seen):
     """Each one's setting, a label and the model."""
     node, schema = model.graph.node[0], schema_of(model)
-    shape = np.shape(next(iter(feed.values())))
+    shape, given = np.shape(next(iter(feed.values()))), {each.name for each in node.attribute}
     for name, formal in schema.attributes.items():
-        for value in other_values(formal, node, shape, seen[name]) if name != "seed" else ():
+        # These leave the answer open, or are not allowed together.
+        if name in ("seed", "sorted") or (name == "auto_pad" and given & {"pads", "dilations"}):
+            continue
+        for value in other_values(formal, node, shape, seen[name]):
             yield f"{name}={value}", with_attribute(model, name, value)
     for index, tensor in enumerate(model.graph.initializer):
         values = numpy_helper.to_array(tensor)
@@ -98,7 +105,7 @@ def engines(model, feed):
         typed = compiled(
             model, feed, "fp16", engine=False, backend="rtx", tolerance="none", allow=[model.graph.node[0].op_type]
         ).model
-    except trtamp.TrtampError:
+    except (trtamp.TrtampError, onnx.checker.ValidationError):
         typed = None
     return {"bare parser": engine_of(model, feed), "trtamp": typed and engine_of(typed, feed)}
 
@@ -136,6 +143,17 @@ def examine(own):
                 other, theirs = built.setdefault((builder, hashlib.sha256(engine or b"").digest()), (label, answers))
                 if engine and differ(answers, theirs):
                     found.append((builder, f"{name}: the same engine with {label} and {other}"))
+        for key, formal in schema_of(model).attributes.items():
+            if formal.default_value.name and ("default", key, half) not in shown and base is not None:
+                default = helper.get_attribute_value(formal.default_value)
+                stated, omitted = (engines(with_attribute(model, key, each), feed) for each in (default, None))
+                shown |= {("default", key, half)} if all(stated.values()) else set()
+                for builder in (each for each in stated if stated[each] and omitted[each]):
+                    count[builder] += 2
+                    # Larger graphs do not build into the same bytes twice.
+                    again = (engines(with_attribute(model, key, default), feed)[builder] for _ in range(3))
+                    if stated[builder] != omitted[builder] and all(each == stated[builder] for each in again):
+                        found.append((builder, f"{name}: another engine when {key} is left at its default, {default}"))
     return count, found
 
 
@@ -144,6 +162,7 @@ def in_a_fork(function, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         if not (child := os.fork()):
             try:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
                 np.savez(f"{folder}/outputs.npz", *function(*arguments))
             finally:
                 os._exit(0)
@@ -172,7 +191,7 @@ def main(wanted):
             faults[builder] += 1
             print(f"{builder}: {text}", flush=True)
     for builder, count in built.items():
-        print(f"{builder}: {count} engines, of which {faults[builder]} are also that of a model with other answers")
+        print(f"{builder}: {count} engines, of which {faults[builder]} fail")
     return bool(faults["trtamp"])
 
 

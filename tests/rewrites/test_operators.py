@@ -333,3 +333,16 @@ def test_a_recurrent_layer_in_a_branch_whose_steps_nothing_reads(direction, coun
                        steps, last, cell = LSTM<direction="{direction}", hidden_size=8>(x, w, r, , {lengths}, h)  both = Add(last, cell) }},
                    else_branch = b () => (float[] same) {{ same = Relu(h) }}> }}"""
     check(graph(text, w=normal(count, 32, 6) / 4, r=normal(count, 32, 8) / 4), n=below("L", 1), c=lambda *_: True)
+
+
+@pytest.mark.rtx
+def test_a_triangle_is_the_upper_one_by_default():
+    engines = [
+        trtamp.build(image(f"y = Trilu{each}(x)", shape="1,1,4,5"), gpu="sm89").engine
+        for each in ("", "<upper=1>", "<upper=0>")
+    ]
+    assert engines[0] == engines[1] != engines[2]
+
+
+def test_space_to_depth_in_the_order_that_the_parser_ignores():
+    check(image('y = SpaceToDepth<blocksize=2, mode="CRD">(x)', shape="N,3,4,6", opset=28), "SpaceToDepth")

@@ -85,6 +85,8 @@ def fit_for_tensorrt(model: Model, plugins: bool) -> None:
     (address_plugin_nodes if plugins else expand_plugin_nodes)(model)
     if model.opset >= OPSET:
         rewrite_nodes(model, _needed_once_typed, Outcome())
+    for node in (node for node in model.nodes() if node.kind == "Trilu"):
+        node.attrs.setdefault("upper", 1)  # TensorRT's default is the other triangle
     split_weight_scales(model)
     confine_uint8(model)
 

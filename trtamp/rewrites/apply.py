@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import onnx_graphsurgeon as gs
 
+from trtamp.errors import one_line
 from trtamp.graph.edit import detach
 from trtamp.graph.model import Builder, Model, Node, producer, redirect
 from trtamp.rewrites.expressions import DeclinedError, Ops, Value, require
@@ -63,7 +64,10 @@ def _replaced(op: Ops, row: Row) -> list[Node]:
         signature.bind(op, *operands, **attrs)
     except TypeError as error:
         raise DeclinedError(f"trtamp has no equivalent for its inputs or attributes ({error})") from error
-    found = row.rewrite(op, *operands, **attrs)
+    try:
+        found = row.rewrite(op, *operands, **attrs)
+    except (LookupError, ValueError, ArithmeticError) as error:  # nothing has checked the node before a build
+        raise DeclinedError(f"its inputs or attributes make no sense ({one_line(error, 120)})") from error
     results = dict(enumerate(found if isinstance(found, Sequence) else [found]))
     wanted = [(each, results.get(slot)) for slot, each in enumerate(source.outputs) if each.name]
     pairs = [(old, new) for old, new in wanted if new]

@@ -18,12 +18,12 @@ _LOCAL = "trtamp.function"
 
 def function_body(op: Ops, *operands: Value | None, **_: Any) -> list[Value | None]:
     call, schema = node_proto(op.source), onnx.defs.get_schema(op.source.op, op.opset, op.source.domain or "")
-    body = _body(op, schema, call)
     call.attribute.extend(
         each.default_value
         for name, each in schema.attributes.items()
         if name not in op.source.attrs and each.default_value.name
     )
+    body = _body(op, schema, call)
     call.domain = body.domain = _LOCAL
     del body.output[len(call.output) :]
     given = {each.tensor.name: each.tensor for each in operands if each}

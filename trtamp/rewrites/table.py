@@ -80,6 +80,11 @@ def _has_statistics(node: Node) -> bool:
     return any(each.name for each in node.outputs[1:])
 
 
+def _has_a_newer_attribute(node: Node) -> bool:
+    """The parser passes over those that it does not know."""
+    return node.attrs.get("mode", "DCR") != "DCR" or not node.attrs.keys().isdisjoint(("alpha", "beta", "epsilon"))
+
+
 def _has_one_group(node: Node) -> bool:
     return node.attrs.get("num_groups") == 1
 
@@ -88,6 +93,12 @@ ROWS = (
     # TensorRT builds these into an engine with other answers.
     Row("GroupNormalization", norms.group_norm, _has_one_group, _always, mistranslated=True),
     Row("Attention", attention.attention, attention.is_beyond_the_kernel, _always, mistranslated=True),
+    Row(
+        "SpaceToDepth HammingWindow MeanVarianceNormalization",
+        function_bodies.function_body,
+        _has_a_newer_attribute,
+        mistranslated=True,
+    ),
     # ONNX Runtime's operators.
     Row(_runtime("Attention"), runtime_attention.packed_attention),
     Row(_runtime("MultiHeadAttention"), runtime_attention.multi_head_attention),
