@@ -150,9 +150,12 @@ def examine(own):
                 shown |= {("default", key, half)} if all(stated.values()) else set()
                 for builder in (each for each in stated if stated[each] and omitted[each]):
                     count[builder] += 2
-                    # Larger graphs do not build into the same bytes twice.
-                    again = (engines(with_attribute(model, key, default), feed)[builder] for _ in range(3))
-                    if stated[builder] != omitted[builder] and all(each == stated[builder] for each in again):
+                    # Now and then a larger graph builds into other bytes, so a difference must last.
+                    again = (
+                        [engines(with_attribute(model, key, each), feed)[builder] for each in (default, None)]
+                        for _ in range(3)
+                    )
+                    if stated[builder] != omitted[builder] and all(first != second for first, second in again):
                         found.append((builder, f"{name}: another engine when {key} is left at its default, {default}"))
     return count, found
 

@@ -99,6 +99,7 @@ ROWS = {
         ("new = Log(p)", {"mask": "m = Greater(h, limit)  n = Greater(h, limit)", "reading": "n"}),
         ("new = Identity(source)", {}),
         ("a = MatMul(p, w)  new = Add(a, row)", ROWS),
+        ("new = Gemm<transB=1>(p, w, row)", ROWS),
     ],
 )
 def test_assignment_through_a_mask_is_a_where(work, settings):
@@ -164,3 +165,26 @@ def test_an_if_that_does_vary_is_refused_before_calibration_with_the_way_out():
     with pytest.raises(trtamp.BuildError, match=r"'squeeze' \(If\).*fix that size with --shape") as caught:
         compiled(squeezing(0, "y = Flatten<axis=0>(s)"), [{"x": normal(count, 16, 5)} for count in (1, 3)], engine=True)
     assert caught.value.result is None
+
+
+@pytest.mark.parametrize("kind", ["Sum", "Mean", "Max", "Min"])
+def test_a_reduction_of_the_picked_elements(kind):
+    text = f"""(float[N,L] x) => (float[N,L] y) {{ m = Greater(x, limit)  found = NonZero(m)  places = Transpose(found)
+        p = GatherND(x, places)  l = Log(p)  r = Reduce{kind}<keepdims=0>(l)  y = Sub(x, r) }}"""
+    check(graph(text, limit=0.1), "NonZero")
+
+
+def test_places_that_were_taken_apart_and_put_together_again_in_order():
+    text = """(float[N,N] x) => (float[N,N] y) { m = Less(x, limit)  found = NonZero(m)  table = Transpose(found)
+        i, j = Split<axis=1, num_outputs=2>(table)  places = Concat<axis=-1>(%s)  p = GatherND(x, places)  u = Neg(p)  y = ScatterND(x, places, u) }"""
+    check(graph(text % "i, j", limit=0.5), "NonZero")
+    declines(graph(text % "j, i", limit=0.5), "it has no NonZero")
+
+
+def test_a_loop_that_appends_twice_a_trip():
+    text = """(float[N,16] x) => (float[N,48] y) { kept = SequenceEmpty()
+        all = Loop(three, go, kept) <body = step (int64 i, bool more, seq(float[N,8]) before) => (bool again, seq(float[N,8]) after) {
+            again = Identity(more)  f = Cast<to=1>(i)  m = Mul(x, f)  p, q = Split<axis=1>(m)
+            between = SequenceInsert(before, p)  after = SequenceInsert(between, q) }>
+        y = ConcatFromSequence<axis=1>(all) }"""
+    check(graph(text, 17, **NUMBERS), LISTS)

@@ -1,5 +1,6 @@
 import kit
 import numpy as np
+import onnx.version_converter
 import pytest
 from equivalence import HAS_BUILDER, all_ops, assert_same_values, below, check, compiled, declines, feeds_for, graph
 from kit import normal, weight
@@ -346,3 +347,58 @@ def test_a_triangle_is_the_upper_one_by_default():
 
 def test_space_to_depth_in_the_order_that_the_parser_ignores():
     check(image('y = SpaceToDepth<blocksize=2, mode="CRD">(x)', shape="N,3,4,6", opset=28), "SpaceToDepth")
+
+
+def test_an_operator_that_onnx_runtime_lacks_in_that_opset_is_verified_by_its_equivalent():
+    source, feeds = roi_align("sampling_ratio=2")
+    newer = onnx.version_converter.convert_version(source, 22)
+    assert_same_values(source, compiled(newer, feeds, "fp32"), feeds)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "y = MaxPool<kernel_shape=[2,2], dilations=[1,1]>(x)",
+        "y = AveragePool<kernel_shape=[8,8]>(x)",
+        "y, i = TopK(x, k)",
+        'y = Einsum<equation="...hw->...wh">(x)',
+        "y = ConvTranspose<dilations=[2,2]>(x, w)",
+        "y = LRN<size=5>(x)",
+    ],
+)
+def test_what_tensorrt_builds_as_it_stands_is_left_alone(node):
+    source = image(node, k=[3], w=weight(4, 2, 3, 2))
+    assert compiled(source, feeds_for(source), "fp32").model.graph.node[0].attribute == source.graph.node[0].attribute
+    assert list(compiled(source, feeds_for(source)).plan.nodes) == [f"{source.graph.node[0].op_type}_y"]
+
+
+@pytest.mark.rtx
+@pytest.mark.parametrize(
+    ("shape", "node", "why"),
+    [
+        ("1,2,4,4,4", "y = DeformConv(x, w, x)", "two spatial axes"),
+        ("1,2,4,4", 'y = RoiAlign<mode="max", sampling_ratio=2>(x, w, k)', "its mode is max"),
+        (
+            "2,2",
+            'y = Einsum<equation="AB,cd,ef,gh,ij,kl,mn,op,qr,st,uv,wx,yz,aC->AB">(x,x,x,x,x,x,x,x,x,x,x,x,x,x)',
+            "more than 26 labels",
+        ),
+        (
+            "3,1,4",
+            'y = LSTM<hidden_size=1, input_forget=1, activations=["Relu","Tanh","Tanh"]>(x, w, w)',
+            "no sigmoids",
+        ),
+        ("5,5", "y = Det(x)", "more than 4 rows"),
+        ("1,2,4", 'y = com.microsoft.FusedConv<activation="Twist">(x, w)', "'Twist' is unknown"),
+        ("1,2,4", "y = com.microsoft.BiasGelu(x, w, w)", "no equivalent for its inputs"),
+        ("1,2,4", "y, mean = com.microsoft.SkipSimplifiedLayerNormalization<novel=1>(x, x, w)", "novel"),
+        ("1,2,4", "y = com.microsoft.EmbedLayerNormalization(k, k, w, w, , w, w)", "segments and no table"),
+    ],
+)
+def test_a_rewrite_that_would_not_be_exact_declines(shape, node, why):
+    if "RoiAlign" in node and has_gpu():
+        pytest.skip("it builds with a driver")
+    with pytest.raises(trtamp.BuildError, match=why):
+        trtamp.build(
+            image(node, "float[] y", shape, w=normal(1, 4, 4) if "Roi" not in node else normal(1, 4), k=[0]), gpu="sm89"
+        )

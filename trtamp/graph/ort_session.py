@@ -143,6 +143,23 @@ def _with_exact_integer_sums(source: Model) -> Model:
 
 
 @cache
+def lacks_kernel(op: str, opset: int) -> bool:
+    """Whether it has this standard operator only in other opsets, as it has RoiAlign only before 22."""
+    schema = onnx.defs.get_schema(op, opset)
+    spans = [
+        each.version_range for each in _kernels() if each.op_name == op and not each.domain and each.provider == CPU
+    ]
+    return bool(spans) and not any(
+        low == schema.since_version or low < schema.since_version <= high < 2**30 for low, high in spans
+    )
+
+
+@cache
+def _kernels() -> list[Any]:
+    return ort.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+
+
+@cache
 def _knows_opset(opset: int) -> bool:
     text = f'<ir_version: 10, opset_import: ["" : {opset}]> g (float x) => (float y) {{ y = Identity(x) }}'
     try:

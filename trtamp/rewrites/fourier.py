@@ -41,8 +41,8 @@ def dft(
         signal = x.cast(FP32).slice(along, 0, used).move(along, -2)
         real = signal.at(-1, 0)
         parts = [real @ cos, real @ sin]
-        if x.fixed(-1, "whether its input is complex") == 2:
-            imaginary = signal.at(-1, 1)
+        if x.size(-1) != 1:  # complex, or not known to be real
+            imaginary = signal.pad(-1, 0, 2 - x.size(-1)).at(-1, 1)
             parts = [parts[0] - imaginary @ sin, parts[1] + imaginary @ cos]
         result = op.concat(-1, *(each.trailing(1) for each in parts[: 1 if to_real else 2]))
     return result.move(-2, along).cast(x.dtype)

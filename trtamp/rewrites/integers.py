@@ -151,7 +151,7 @@ def is_quantized(tensor: gs.Tensor) -> bool:
 
 def _is_asymmetric(node: Node, integers: gs.Tensor) -> bool:
     zero = node.constant(2)
-    shifted = node.operand(2) is not None and (zero is None or zero.astype(FP32).any())
+    shifted = node.operand(2) is not None and (zero is None or bool(zero.astype(FP32).any()))
     return not node.attrs.get("block_size") and (integers.dtype == np.uint8 or (integers.dtype == np.int8 and shifted))
 
 

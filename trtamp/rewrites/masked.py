@@ -6,6 +6,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp.graph.model import Node, producer
+from trtamp.numerics import is_float
 from trtamp.rewrites.expressions import INT64, DeclinedError, Ops, Value, require
 
 _POINTWISE = {
@@ -22,9 +23,27 @@ def _made_by(tensor: gs.Tensor, *kinds: str) -> Node | None:
 
 def _mask_behind(places: gs.Tensor) -> gs.Tensor | None:
     """The mask whose true elements these are the coordinates of, one in each row."""
+    if (join := _made_by(places, "Concat")) and join.attrs["axis"] in (1, -1):  # as after torch.where(mask)
+        tables, columns = zip(*map(_column, join.inputs), strict=True)
+        whole = all(each is tables[0] for each in tables) and columns == tuple(range(len(columns)))
+        mask = _mask_behind(tables[0]) if whole else None
+        return mask if mask is not None and len(mask.shape or ()) == len(columns) else None
     turn = _made_by(places, "Transpose")
     search = turn and turn.attrs.get("perm", [1, 0]) == [1, 0] and _made_by(turn.inputs[0], "NonZero")
     return search.inputs[0] if search else None
+
+
+def _column(tensor: gs.Tensor) -> tuple[gs.Tensor, int | None]:
+    """The table that it is one column of, and which."""
+    while maker := _made_by(tensor, "Unsqueeze", "Squeeze", "Expand"):
+        tensor = maker.inputs[0]
+    if (split := _made_by(tensor, "Split")) and split.attrs.get("axis") == 1 and (tensor.shape or [0])[-1] == 1:
+        return split.inputs[0], [each is tensor for each in split.outputs].index(True)
+    cut = _made_by(tensor, "Slice")
+    settings = [
+        each.item() for slot in (1, 2, 3) if cut and (each := cut.constant(slot)) is not None and each.size == 1
+    ]
+    return (cut.inputs[0], settings[0]) if cut and settings[1:] == [sum(settings[:1]) + 1, 1] else (tensor, None)
 
 
 def assigns_through_a_mask(node: Node) -> bool:
@@ -46,6 +65,31 @@ def masked_assignment(op: Ops, data: Value, places: Value, updates: Value, *, re
     else:
         values = _rows_in_turn(op, mask, op.value(new))
     return op.Where(chosen, data + values if reduction == "add" else values, data)
+
+
+def _first_pick(tensor: gs.Tensor) -> Node | None:
+    """The GatherND through a mask that it comes from by pointwise work."""
+    while (maker := producer(tensor)) and maker.kind in _POINTWISE:
+        tensor = next(filter(_is_picked, maker.inputs), gs.Variable(""))
+    return maker if maker and maker.kind == "GatherND" and _mask_behind(maker.inputs[1]) is not None else None
+
+
+def reduces_picked_elements(node: Node) -> bool:
+    axes = node.attrs.get("axes", node.constant(1) if node.operand(1) else [0])
+    return len(node.inputs[0].shape or ()) == 1 and axes is not None and _first_pick(node.inputs[0]) is not None
+
+
+def masked_reduction(op: Ops, picked: Value, axes: Value | None = None, *, keepdims: int = 1) -> Value:
+    """As x[mask].mean()."""
+    pick, kind = _first_pick(picked.tensor), op.source.kind
+    assert pick is not None
+    require(is_float(picked.dtype), "it reduces integers")
+    mask = op.value(_mask_behind(pick.inputs[1]))
+    values, chosen = _Spreader(op, mask.tensor, op.value(pick.inputs[0])).spread(picked.tensor), mask.cast(bool)
+    with op.exact():
+        values = op.Where(chosen, values, {"ReduceMax": -np.inf, "ReduceMin": np.inf}.get(kind, 0)).reshape(-1)
+        result = op.add(kind.replace("Mean", "Sum"), values, keepdims=keepdims)
+        return result / chosen.cast(picked.dtype).reshape(-1).sum(0) if kind == "ReduceMean" else result
 
 
 def _counts_places(cut: Node, places: gs.Tensor) -> bool:
@@ -114,6 +158,15 @@ class _Spreader:
             return op.add(node.kind, *(self.spread(each) if each.name else None for each in node.inputs), **node.attrs)
         if node.kind == "MatMul" and op.value(tensor).rank > 1 and others and others[0].tensor is node.inputs[1]:
             return self.spread(node.inputs[0]) @ others[0]
+        if (
+            node.kind == "Gemm"
+            and not node.attrs.get("transA")
+            and len(others) == len(node.inputs) - 1
+            and _is_picked(node.inputs[0])
+        ):
+            rows = self.spread(node.inputs[0])
+            flat = op.Gemm(rows.reshape(-1, rows.size(-1)), *others, **node.attrs)
+            return flat.reshape(*rows.sizes()[:-1], flat.size(1))
         raise DeclinedError(f"{node.name!r} ({node.kind}) works across the elements that its mask picks")
 
 

@@ -129,14 +129,17 @@ def _content(op: Ops, optional: Value) -> Value | None:
     return optional
 
 
-def _appended(loop: Node) -> dict[int, Node]:
-    """By the index of a carried list, the one SequenceInsert that is all the body does with it."""
+def _appended(loop: Node) -> dict[int, list[gs.Tensor]]:
+    """By the index of a carried list, what each trip appends to it, where the body does nothing else with it."""
     body, found = loop.attrs["body"], {}
     for index, (before, after) in enumerate(zip(body.inputs[2:], body.outputs[1:], strict=False)):
-        while (maker := producer(after)) and maker.kind == "Identity" and len(maker.inputs[0].outputs) == 1:
-            after = maker.inputs[0]
-        if maker and maker.kind == "SequenceInsert" and not maker.operand(2) and list(before.outputs) == [maker]:
-            found[index] = maker
+        items: list[gs.Tensor] = []
+        while (maker := producer(after)) and maker.kind in ("Identity", "SequenceInsert") and not maker.operand(2):
+            after, items = maker.inputs[0], [*maker.inputs[1:2], *items]
+            if len(after.outputs) > 1:
+                break
+            if after is before and items:
+                found[index] = items
     return found
 
 
@@ -157,7 +160,7 @@ def needs_a_plainer_loop(node: Node) -> bool:
 
 
 def loop(op: Ops, trips: Value | None, condition: Value | None, *states: Value, body: gs.Graph) -> list[Value]:
-    """A list that grows by one tensor a trip becomes a scan output."""
+    """A list that grows on each trip becomes a scan output."""
     appended = _appended(op.source)
     require(
         not (_may_stop_early(op.source) and (appended or len(op.source.outputs) > len(states))),
@@ -166,13 +169,15 @@ def loop(op: Ops, trips: Value | None, condition: Value | None, *states: Value, 
     starts = {index: _listed(_traced(op, states[index].tensor)) for index in appended}
     kept = [index for index in range(len(body.outputs) - 1) if index not in appended]
     carried = [index for index in kept if index < len(states)]
-    items = [
-        op.builder.variable(f"{each.name}/item", each.inputs[1].dtype, each.inputs[1].shape)
-        for each in appended.values()
-    ]
+    require(
+        all(each.shape == own[0].shape for own in appended.values() for each in own),
+        "it appends tensors of different shapes to one list",
+    )
+    sources = [each for own in appended.values() for each in own]
+    items = [op.builder.variable(f"{each.name}/item", each.dtype, each.shape) for each in sources]
     copies = [
-        Node("Identity", op.builder.node_names.fresh(f"{item.name}/Identity"), {}, [each.inputs[1]], [item])
-        for each, item in zip(appended.values(), items, strict=True)
+        Node("Identity", op.builder.node_names.fresh(f"{item.name}/Identity"), {}, [each], [item])
+        for each, item in zip(sources, items, strict=True)
     ]
     inputs = [*body.inputs[:2], *(body.inputs[2 + index] for index in carried)]
     outputs = [body.outputs[0], *(body.outputs[1 + index] for index in kept), *items]
@@ -182,8 +187,14 @@ def loop(op: Ops, trips: Value | None, condition: Value | None, *states: Value, 
         result.shape = None if item.shape is None else [None, *item.shape]
     operands = [trips, condition or op.value(np.asarray(True)), *(states[index] for index in carried)]
     op.adopt(Node("Loop", "", {"body": plain}, [each.tensor if each else Variable("") for each in operands], results))
-    found = dict(zip([*kept, *appended], map(op.value, results), strict=True))
+    values = map(op.value, results)
+    found = {index: next(values) for index in kept}
     for index, first in starts.items():
-        whole = op.concat(0, *(each.unsqueeze(0) for each in first), found[index])
+        stacked, *others = itertools.islice(values, len(appended[index]))
+        if others:
+            stacked = op.concat(1, *(each.unsqueeze(1) for each in (stacked, *others))).reshape(
+                -1, *stacked.sizes()[1:]
+            )
+        whole = op.concat(0, *(each.unsqueeze(0) for each in first), stacked)
         found[index] = op.SplitToSequence(whole, axis=0, keepdims=0)
     return [found[index] for index in range(len(op.source.outputs))]

@@ -129,6 +129,12 @@ ROWS = (
         masked.assigns_through_a_mask,
         plugin_serves=lambda node: not scatter.reduces(node),
     ),
+    Row(
+        "ReduceSum ReduceMean ReduceMax ReduceMin",
+        masked.masked_reduction,
+        masked.reduces_picked_elements,
+        plugin_serves=_always,
+    ),
     Row("Compress", masked.compress),
     Row("Reshape Flatten Squeeze Shape", high_rank.from_high_rank, high_rank.leaves_a_high_rank),
     Row(" ".join(("Cast", *integers.ARITHMETIC)), integers.in_int64, integers.reads_a_foreign_integer),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Container
+from functools import partial
 
 import numpy as np
 import onnx
@@ -17,10 +18,12 @@ from onnx import helper, numpy_helper
 from trtamp import numerics
 from trtamp.graph.model import ROUNDING_MARK, Builder, Model, Node, producer, redirect
 from trtamp.graph.op_table import Trait, has
-from trtamp.graph.ort_session import LARGE_MODEL
+from trtamp.graph.ort_session import LARGE_MODEL, lacks_kernel
 from trtamp.graph.plugin_ops import expand_plugin_nodes
 from trtamp.graph.type_counts import may_sum_in_fp16
 from trtamp.numerics import FP16, FP32, NARROW
+from trtamp.rewrites.apply import Outcome, rewrite_nodes
+from trtamp.rewrites.table import OPSET, Parser, Row, row_for
 from trtamp.verification.accumulators import spell_out_attention, with_fp16_factor, with_fp16_sums
 
 NOT_AS_DECLARED = NARROW | {np.dtype(np.float64)}
@@ -36,6 +39,8 @@ def emulate_in_fp32(source: Model, rounding: bool = True) -> Model:
     model = source.copy()
     _stop_before_opaque_nodes(model)
     expand_plugin_nodes(model)
+    if model.opset >= OPSET:
+        rewrite_nodes(model, partial(_stand_in, model.opset), Outcome())
     if rounding:
         spell_out_attention(model)
     in_fp16 = {node: how for node in model.nodes() if rounding and (how := _done_in_fp16(node))}
@@ -78,6 +83,12 @@ def emulate_in_fp32(source: Model, rounding: bool = True) -> Model:
             nodes += builder.take()
         graph.nodes = nodes
     return model
+
+
+def _stand_in(opset: int, node: Node) -> Row | None:
+    """For a node that ONNX Runtime cannot run, its equivalent is the only reference there is."""
+    row = None if node.is_custom else row_for(node, Parser())
+    return row if row and onnx.defs.has(node.op, opset) and lacks_kernel(node.op, opset) else None
 
 
 def _done_in_fp16(node: Node) -> Callable[[Node, Builder], list[Node]] | None:
