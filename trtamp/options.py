@@ -166,8 +166,8 @@ class CompareOptions(PluginOptions, SimulatorOptions, DataOptions):
         (),
         OTHER,
         VERIFICATION,
-        "where the guess is wrong: classes, multilabel, detection, segmentation, embedding, sequence, "
-        "language or values",
+        "how to judge an output: classes, multilabel, detection, segmentation, embedding, sequence, "
+        "language or values; inferred by default",
         "[OUTPUT:]KIND",
         action="append",
         spell=task_specs,
@@ -181,7 +181,7 @@ class BuildOptions(PluginOptions, DataOptions):
         (),
         OTHER,
         ENGINE,
-        "as in x:1x3x8,4x3x8,32x3x8",
+        "an input's min, opt and max shape, as in x:1x3x8,4x3x8,32x3x8",
         "NAME:MIN,OPT,MAX",
         "--shape",
         action="append",
@@ -209,7 +209,7 @@ class BuildOptions(PluginOptions, DataOptions):
         "DIR",
     )
     workspace: int | str | None = option(
-        None, OTHER, ENGINE, "the most GPU memory that a layer may borrow, as in 4GiB", "SIZE"
+        None, OTHER, ENGINE, "the most scratch memory that a layer may use, as in 4GiB", "SIZE"
     )
     timing_cache: PathLike | None = option(
         None, OTHER, ENGINE, "TensorRT's kernel timings: read if it exists, and then written", "FILE"
@@ -267,7 +267,7 @@ class CompileOptions(BuildOptions, CompareOptions, CalibrateOptions):
         parse=int,
     )
     max_size: int | str | None = option(
-        None, PLAN, TYPES, "with int4 or w8a16: the least loss with weights of at most this size, as in 100MB", "SIZE"
+        None, PLAN, TYPES, "with int4 or w8a16: fit the weights in this size, as in 100MB", "SIZE"
     )
     context: int | None = option(
         None,

@@ -98,18 +98,17 @@ def output_rows(verification: Verification) -> list[str]:
 
 
 def _check_rows(verification: Verification) -> list[Row]:
-    """What the outputs were measured as, and the check with the least room."""
+    """Each output's task, and the check that came closest to failing."""
     outputs = ranked_outputs(verification)
     tasks = [f"{name}: {' and '.join(each.tasks) or 'values'}" for name, each in outputs[:_MOST_OUTPUTS]]
-    rows = [("Measured as", "; ".join(tasks))] * bool(tasks)
+    rows = [("Task", "; ".join(tasks))] * bool(tasks)
     if verification.default_failures:
         return [*rows, ("By default", f"it would fail: {verification.default_failures[0]}")]
     measures = [(each.excess, name, each) for name, errors in outputs for each in errors.measures]
     if verification.passed and measures and 0.01 < (closest := max(measures, key=lambda each: each[0]))[0] <= 1:
         _, name, measure = closest
-        rows.append(
-            ("Least room", f"in {name!r}, {measure.name} is {measure.value:.4g} and must be {measure.floor:.4g}")
-        )
+        text = f"in {name!r}, {measure.name} is {measure.value:.4g} and must be at least {measure.floor:.4g}"
+        rows.append(("Closest check", text))
     return rows
 
 

@@ -14,7 +14,8 @@ _SHOWN = 10
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="an output folder, or an ONNX file from any tool")
-    add_flags(parser, BuildOptions, "shapes", "backend", "gpu")
+    add_flags(parser, BuildOptions, "shapes", "backend")
+    parser.add_argument("--gpu", metavar="NAME", help="as in h100 or sm86; default: the folder's own, else rtx4090")
 
 
 def run(arguments: Arguments) -> Answer:

@@ -1,4 +1,4 @@
-"""`--max-size`: the least loss that a budget for the weights allows."""
+"""`--max-size`: spends a budget for the weights on the most sensitive layers. It is greedy."""
 
 from __future__ import annotations
 
