@@ -47,7 +47,7 @@ def desk(tmp_path, monkeypatch):
 
 
 @pytest.mark.rtx
-@pytest.mark.parametrize("page", ["first-engine", "debugging", "migrating"])
+@pytest.mark.parametrize("page", ["first-engine", "debugging", "migrating", "precision"])
 def test_a_guides_examples_run(page, desk):
     follow(page, desk)
 

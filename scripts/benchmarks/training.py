@@ -17,6 +17,7 @@ TIMED_STEPS = 20
 def accuracy(stem, minutes, extra):
     """Each result keeps every layer that the planner finds eligible in 8 bits."""
     common = [f"{stem}.onnx", "--data", f"{stem}.calibration.npz", "--precision", "int8", "--tolerance", "none"]
+    common += ["--placement", "fused"]
     for title, command in {
         "entropy": ["compile", "--calibrator", "entropy"],
         "default": ["compile"],
@@ -35,7 +36,7 @@ def samples_per_second(stem):
 
     options = {"data": f"{stem}.calibration.npz", "tolerance": "none", "engine": False, "samples": 16}
     stages = trtamp.Progress()
-    trtamp.finetune(f"{stem}.onnx", steps=TIMED_STEPS, progress=stages, **options)
+    trtamp.finetune(f"{stem}.onnx", steps=TIMED_STEPS, placement="fused", progress=stages, **options)
     return TIMED_STEPS * run.BATCH / stages.seconds["train"]
 
 
