@@ -75,7 +75,7 @@ class Curer:
             for node in pairing.reference_nodes(name):
                 signature = signature_of(node, pairing.reference.opset)
                 # What only moves values is exact in FP16, unless they overflow it.
-                if signature and node.op not in ("Shape", "Size") and not (half and has(node, Trait.MOVES)):
+                if signature and not node.reads_only_shape and not (half and has(node, Trait.MOVES)):
                     fits = half and bool(signature.inputs) and "fp16" in signature.allowed
                     types[node.name] = "fp16" if fits and types.get(node.name) != "fp32" else "fp32"
         return types

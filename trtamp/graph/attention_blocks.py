@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from trtamp.graph.model import Node
+from trtamp.graph.model import Node, data_readers, only_reader
 
 CONVERTING = ("Cast", "QuantizeLinear", "DequantizeLinear", "Identity")
 _BETWEEN = (*CONVERTING, "Mul", "Div", "Add", "Sub", "Where", "Max", "Clip", "Reshape", "Dropout")
@@ -41,15 +41,6 @@ def attention_blocks(graph: gs.Graph) -> list[AttentionBlock]:
         if node.kind == "MatMul" and not any(isinstance(each, gs.Constant) for each in node.inputs)
     )
     return [block for node in firsts if (block := _block_from(node, exported))]
-
-
-def data_readers(tensor: gs.Tensor) -> list[Node]:
-    return [each for each in dict.fromkeys(tensor.outputs) if each.kind not in ("Shape", "Size")]
-
-
-def only_reader(tensor: gs.Tensor) -> Node | None:
-    readers = data_readers(tensor)
-    return readers[0] if len(readers) == 1 else None
 
 
 def _block_from(scores: Node, exported: Container[str]) -> AttentionBlock | None:

@@ -79,7 +79,7 @@ class _Walker:
                 found.of[output.name] = shape or ()
                 if value is not None:
                     self.values[output.name] = value
-            reads_data = node.kind not in ("Shape", "Size") and any(each.name not in found.fixed for each in operands)
+            reads_data = not node.reads_only_shape and any(each.name not in found.fixed for each in operands)
             if not (reads_data or node.bodies or has(node, Trait.RANDOM)):
                 found.fixed.update(each.name for each in node.outputs)
 
@@ -136,7 +136,7 @@ class _Walker:
         ]
 
     def _evaluated(self, node: Node, operands: list[gs.Tensor]) -> list[np.ndarray] | None:
-        if node.kind in ("Shape", "Size"):
+        if node.reads_only_shape:
             shape = self.found.of[operands[0].name][node.attrs.get("start", 0) : node.attrs.get("end")]
             return [np.array(shape if node.kind == "Shape" else math.prod(shape), np.int64)]
         if node.kind in _NEVER_EVALUATED or any(each.name not in self.values for each in operands):

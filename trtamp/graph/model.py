@@ -57,6 +57,10 @@ class Node(gs.Node):
         return bool(self.domain) or not _is_standard(self.op)
 
     @property
+    def reads_only_shape(self) -> bool:
+        return self.kind in ("Shape", "Size")
+
+    @property
     def bodies(self) -> list[gs.Graph]:
         return [value for value in self.attrs.values() if isinstance(value, gs.Graph)]
 
@@ -234,6 +238,16 @@ def walk(graph: gs.Graph) -> Iterator[Node]:
 
 def producer(tensor: gs.Tensor) -> Node | None:
     return tensor.inputs[0] if tensor.inputs else None
+
+
+def data_readers(tensor: gs.Tensor) -> list[Node]:
+    """The nodes that read its values, each once."""
+    return [each for each in dict.fromkeys(tensor.outputs) if not each.reads_only_shape]
+
+
+def only_reader(tensor: gs.Tensor) -> Node | None:
+    readers = data_readers(tensor)
+    return readers[0] if len(readers) == 1 else None
 
 
 def redirect(old: gs.Tensor, new: gs.Tensor) -> None:

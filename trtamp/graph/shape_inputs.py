@@ -22,5 +22,5 @@ def shape_inputs(model: Model) -> set[str]:
         if tensor and tensor.name not in seen:
             seen.add(tensor.name)
             maker = producer(tensor)
-            pending += maker.inputs if maker and maker.kind not in ("Shape", "Size") else ()
+            pending += maker.inputs if maker and not maker.reads_only_shape else ()
     return seen.intersection(each.name for each in model.inputs)

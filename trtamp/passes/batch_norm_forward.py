@@ -8,7 +8,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp.graph.edit import bypass, drop_detached
-from trtamp.graph.model import Builder, Model, Node
+from trtamp.graph.model import Builder, Model, Node, only_reader
 from trtamp.graph.weighted_layer import WeightedLayer
 from trtamp.numerics import FP32
 from trtamp.passes.batch_norm import bias_of, constant_norms, has_constant_parameters, set_parameters
@@ -27,9 +27,9 @@ def fold_batch_norms_forward(model: Model, context: Context) -> int:
     """
     builder, exported, folded = Builder(model), model.exported(), 0
     for norm, (a, c), members in constant_norms(model, context.spare):
-        layer = _only_reader(norm.outputs[0], exported)
+        layer = _next_node(norm.outputs[0], exported)
         if between := layer if layer and _flattens(layer) else None:
-            layer = _only_reader(between.outputs[0], exported)
+            layer = _next_node(between.outputs[0], exported)
         if layer is None or layer not in members or not has_constant_parameters(layer):
             continue
         if not (_sums_channels(layer, norm, between) and (not c.any() or _taps_are_even(layer))):
@@ -46,9 +46,10 @@ def fold_batch_norms_forward(model: Model, context: Context) -> int:
     return folded
 
 
-def _only_reader(tensor: gs.Tensor, exported: set[str]) -> Node | None:
-    readers = [each for each in tensor.outputs if each.kind != "Shape"]
-    return readers[0] if len(readers) == 1 and readers[0].inputs[0] is tensor and tensor.name not in exported else None
+def _next_node(tensor: gs.Tensor, exported: set[str]) -> Node | None:
+    """The only node that reads the tensor's values, if that is its first input and leaves no graph."""
+    reader = only_reader(tensor)
+    return reader if reader and reader.inputs[0] is tensor and tensor.name not in exported else None
 
 
 def _flattens(node: Node) -> bool:

@@ -84,7 +84,7 @@ def _span(tensor: gs.Tensor, ends: Sequence[Shapes], steps: int) -> Span | None:
     node = producer(tensor)
     if node is None or not steps:
         return None
-    if node.kind in ("Shape", "Size"):
+    if node.reads_only_shape:
         shapes = [each.get(node.inputs[0].name) for each in ends]
         if shapes[0] is None or shapes[1] is None or len(shapes[0]) != len(shapes[1]):
             return None

@@ -8,9 +8,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp import numerics
-from trtamp.graph.attention_blocks import data_readers
 from trtamp.graph.edit import bypass, drop_detached, hand_result_to_producer, over_weight, set_constant
-from trtamp.graph.model import Builder, Model, Node, producer
+from trtamp.graph.model import Builder, Model, Node, data_readers, producer
 from trtamp.graph.weighted_layer import as_layer
 from trtamp.numerics import FP16_MAX, FP32
 from trtamp.passes.batch_norm import bias_of, has_constant_parameters, set_parameters

@@ -57,7 +57,7 @@ class Carrier:
 
     def carry(self, node: Node) -> None:
         require(not (node.bodies or node.is_custom), self._why_not(node))
-        if node.op in ("Shape", "Size") and node.inputs[0].name in self.lists:
+        if node.reads_only_shape and node.inputs[0].name in self.lists:
             return self._measure(node)
         sized = [slot for slot in _SIZE_SLOTS.get(node.op, ()) if (each := node.operand(slot)) and self._varies(each)]
         others = (each for slot, each in enumerate(node.inputs) if slot not in sized)

@@ -60,7 +60,7 @@ class GraphAnalysis:
         """Tensors whose values depend on a Conv, MatMul or the like."""
         names: set[str] = set()
         for node in self.model.nodes():
-            fed = node.op not in ("Shape", "Size") and any(each.name in names for each in node.inputs)
+            fed = not node.reads_only_shape and any(each.name in names for each in node.inputs)
             if fed or is_heavy(node) or node.bodies:
                 names.update(each.name for each in node.outputs if each.name)
         return names

@@ -86,7 +86,7 @@ def _grown(
         if maker is None or tensor.name in exported:
             return None
         for node, is_maker in [(maker, True), *((each, False) for each in dict.fromkeys(tensor.outputs))]:
-            if node.kind in ("Shape", "Size") or node in linked:
+            if node.reads_only_shape or node in linked:
                 continue
             if node in untouchable:
                 return None

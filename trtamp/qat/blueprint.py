@@ -112,7 +112,7 @@ def parameter_places(nodes: Iterable[Node]) -> set[Place]:
     places: set[Place] = set()
     learned: set[str] = set()
     for node in nodes:
-        fed = node.op not in ("Shape", "Size") and any(each.name in learned for each in node.inputs)
+        fed = not node.reads_only_shape and any(each.name in learned for each in node.inputs)
         for slot, each in enumerate(node.inputs):
             if not (isinstance(each, gs.Constant) and each.dtype in FLOAT_NAMES and each.values.size):
                 continue

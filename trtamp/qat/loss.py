@@ -69,7 +69,7 @@ class Teacher:
 class Objective:
     def __init__(self, model: Model, teacher: Teacher, typical: Sequence[Piece], labelled: bool) -> None:
         """Each tensor's error counts as a share of its variance over the `typical` pieces."""
-        self._teacher, self._labelled = teacher, labelled
+        self._teacher = teacher
         self.scores = class_scores(model)
         self.names = [*teacher.names, *([self.scores] if labelled else [])]
         """The tensors that `loss` takes."""

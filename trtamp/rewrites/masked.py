@@ -202,10 +202,6 @@ def _same(one: gs.Tensor, other: gs.Tensor, depth: int = _DEEPEST_COMPARISON) ->
     return all(_same(*pair, depth - 1) for pair in zip(first.inputs, second.inputs, strict=True))
 
 
-def has_a_constant_mask(node: Node) -> bool:
-    return node.constant(1) is not None
-
-
 def compress(op: Ops, x: Value, mask: Value, *, axis: int | None = None) -> Value:
     chosen = np.flatnonzero(mask.values("condition")).astype(INT64)
     return op.Gather(x.reshape(-1), chosen) if axis is None else op.Gather(x, chosen, axis=axis)

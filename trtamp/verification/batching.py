@@ -73,9 +73,7 @@ def _made_from_rows(model: Model, batched: set[str]) -> dict[str, Node]:
     """The tensors whose values depend on the samples' values, other than through a measured scale, and their nodes."""
     makers: dict[str, Node] = {}
     for node in model.nodes():
-        fed = node.op not in ("Shape", "Size") and any(
-            each.name in makers or each.name in batched for each in reads(node)
-        )
+        fed = not node.reads_only_shape and any(each.name in makers or each.name in batched for each in reads(node))
         results = node.outputs[:1] if node.op in _MEASURED_SCALES else node.outputs
         makers |= {each.name: node for each in results if fed and each.name}
     return makers

@@ -9,7 +9,7 @@ from typing import Protocol
 from trtamp.artifacts.plan import Cause, Plan
 from trtamp.compiler.search.sensitivity import Group
 from trtamp.compiler.speed_stage import quantized_groups
-from trtamp.graph.attention_blocks import data_readers
+from trtamp.graph.model import data_readers
 from trtamp.planning.qdq.sites import Sites
 from trtamp.speed.formats import planned_formats
 from trtamp.speed.pricing import Pricing, unquantized

@@ -60,7 +60,7 @@ def _search(trials: Trials, accept: Split, own_noise: Callable[[], Mapping[str, 
     if to_fp32 is None:
         return trials.run(accept, quantized, frozenset(node.name for node in free))
     if needs_more:
-        trials = fewest_fp32_sums(trials, accept, [name for name in summing if name not in to_fp32], quantized, to_fp32)
+        trials = needed_fp32_sums(trials, accept, [name for name in summing if name not in to_fp32], quantized, to_fp32)
     remaining = {name for name in quantized - to_fp32 if first.plan.nodes[name].is_quantized}
     groups = planner.assigner.sites.groups_among(remaining)
     own = own_noise() if groups else {}
@@ -91,7 +91,7 @@ def float_fallback(trials: Trials, accept: Split, free: Sequence[Node], quantize
     return to_fp32
 
 
-def fewest_fp32_sums(trials: Trials, accept: Split, names: Sequence[str], quantized: Names, to_fp32: Names) -> Trials:
+def needed_fp32_sums(trials: Trials, accept: Split, names: Sequence[str], quantized: Names, to_fp32: Names) -> Trials:
     """With FP32 accumulation for those of `names` that need it. With all of them, the plan passes."""
 
     def passes(split: Split, wide: Names) -> bool:

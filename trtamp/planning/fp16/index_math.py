@@ -76,7 +76,7 @@ def _coordinates(analysis: GraphAnalysis) -> dict[Node, str]:
     """Large values on their way out of the model, such as boxes in pixels, past the last layer that could be fast."""
     tail: set[Node] = set()
     for node in reversed(analysis.model.graph.nodes):
-        readers = [reader for each in node.outputs for reader in each.outputs if reader.op not in ("Shape", "Size")]
+        readers = [reader for each in node.outputs for reader in each.outputs if not reader.reads_only_shape]
         if (is_light(node) or node.is_custom) and tail.issuperset(readers):
             tail.add(node)
     found: dict[Node, str] = {}

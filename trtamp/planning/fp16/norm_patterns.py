@@ -85,7 +85,7 @@ def _from_shapes(analysis: GraphAnalysis) -> set[str]:
     names: set[str] = set()
     for node in analysis.model.nodes():
         variables = [each.name for each in node.inputs if each.name and isinstance(each, gs.Variable)]
-        if node.kind in ("Shape", "Size") or (variables and names.issuperset(variables)):
+        if node.reads_only_shape or (variables and names.issuperset(variables)):
             names.update(each.name for each in node.outputs)
     return names
 

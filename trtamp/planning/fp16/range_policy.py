@@ -65,7 +65,7 @@ class MeasuredPolicy:
 
     def _out_of_range(self, node: Node) -> list[gs.Tensor]:
         analysis = self._analysis
-        if analysis.signatures[node].source_type == "fp16" or node.kind in ("Shape", "Size"):
+        if analysis.signatures[node].source_type == "fp16" or node.reads_only_shape:
             return []
         harmless = self._masks.harmless.get(node, set())
         operands = analysis.operands(node)
@@ -95,7 +95,7 @@ class MeasuredPolicy:
         """A node that only looks at its inputs takes them as they come, so that it never needs a Cast to narrow."""
         variables = [each for each in self._analysis.operands(node) if isinstance(each, gs.Variable)]
         made = [made_as(each, decisions, self._analysis) for each in variables]
-        if not made or any(kind != self._low or (shift and node.op not in ("Shape", "Size")) for kind, shift in made):
+        if not made or any(kind != self._low or (shift and not node.reads_only_shape) for kind, shift in made):
             return Decision(type="fp32", reason="follows its input")
         return Decision(type=self._low, reason="follows its input", input_shifts={0: made[0][1]} if made[0][1] else {})
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 
 from trtamp.artifacts.plan import Cause, Decision, Quantizer
-from trtamp.graph.attention_blocks import AttentionBlock, data_readers
-from trtamp.graph.model import Node, producer
+from trtamp.graph.attention_blocks import AttentionBlock
+from trtamp.graph.model import Node, data_readers, producer
 from trtamp.graph.type_counts import quantized_type
 from trtamp.graph.weighted_layer import WeightedLayer
 from trtamp.numerics import FORMATS, MASKED, OPSET_WITH_16_BIT_SCALES, Format, Precision

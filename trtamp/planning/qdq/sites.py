@@ -13,8 +13,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp.artifacts.plan import Cause
-from trtamp.graph.attention_blocks import AttentionBlock, attention_blocks, only_reader
-from trtamp.graph.model import Model, Node, producer
+from trtamp.graph.attention_blocks import AttentionBlock, attention_blocks
+from trtamp.graph.model import Model, Node, only_reader, producer
 from trtamp.graph.op_table import Trait, has, is_heavy
 from trtamp.graph.pins import Pin, resolve_pins
 from trtamp.graph.type_counts import has_quantizers

@@ -89,7 +89,7 @@ def varying(model: Model) -> dict[str, gs.Variable]:
     inputs = {each.name for each in model.inputs}
     found: dict[str, gs.Variable] = {}
     for node in model.graph.nodes:
-        if node.op not in ("Shape", "Size") and any(each.name in found or each.name in inputs for each in reads(node)):
+        if not node.reads_only_shape and any(each.name in found or each.name in inputs for each in reads(node)):
             found |= {each.name: each for each in node.outputs if each.name}
     return found
 
