@@ -22,7 +22,8 @@ from trtamp.graph.load import ModelSource, load_model
 from trtamp.lowering.lower import lower
 from trtamp.options import TrainOptions, command_line
 from trtamp.progress import Progress
-from trtamp.reporting.result import Draft, Result, check_destination, deliver
+from trtamp.reporting.destination import check_destination
+from trtamp.reporting.result import Draft, Result, deliver
 from trtamp.verification.input_probe import InputProbe
 from trtamp.verification.reference import Reference
 from trtamp.verification.tolerance import parse_tolerance

@@ -22,7 +22,8 @@ def pair_options(parser: ArgumentParser, candidate: str) -> None:
 
 
 def verdict_rows(verdict: Verification) -> list[tuple[str, str]]:
-    from trtamp.reporting.summary import counted, output_rows
+    from trtamp.reporting.summary import output_rows
+    from trtamp.reporting.text import counted
 
     outcome = "OUT OF TOLERANCE" if verdict.failures else "within tolerance"
     tolerance = "default; not enforced" if verdict.passed is None else verdict.tolerance

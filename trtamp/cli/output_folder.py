@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 def make(function: Callable[..., Result], arguments: Arguments) -> Answer:
     from trtamp.data.profiles import from_trtexec
-    from trtamp.reporting.summary import as_text, summary_rows
+    from trtamp.reporting.summary import summary_rows
+    from trtamp.reporting.text import as_text
 
     if specs := from_trtexec(*(arguments.pop(name, None) for name in TRTEXEC_SHAPES)):
         arguments["shapes"] = [*arguments.get("shapes", ()), *specs]

@@ -6,7 +6,8 @@ from collections import Counter
 from typing import Any
 
 from trtamp.artifacts.manifest import Manifest
-from trtamp.reporting.summary import Row, as_table, as_text, size_text, summary_rows
+from trtamp.reporting.summary import summary_rows
+from trtamp.reporting.text import Row, as_table, as_text, size_text
 from trtamp.runtime.cuda_packages import OLDEST_DRIVERS
 from trtamp.runtime.targets import TITLES
 

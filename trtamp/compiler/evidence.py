@@ -15,7 +15,7 @@ from trtamp.files import digest_of
 from trtamp.graph.model import Node
 from trtamp.numerics import QUANTIZED
 from trtamp.options import CompileOptions
-from trtamp.reporting.summary import counted
+from trtamp.reporting.text import counted
 from trtamp.verification.metrics.base import Metric
 from trtamp.verification.response import lack_of_response
 from trtamp.verification.tolerance import Tolerance

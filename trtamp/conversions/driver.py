@@ -20,7 +20,7 @@ from trtamp.graph.load import ModelSource, load_model
 from trtamp.graph.model import Model
 from trtamp.options import ConvertOptions
 from trtamp.progress import Progress
-from trtamp.reporting.summary import as_text
+from trtamp.reporting.text import as_text
 from trtamp.verification.input_probe import InputProbe
 
 _SAMPLES, _GENERATED_SAMPLES = 8, 3

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,14 @@ from trtamp.artifacts.manifest import (
 from trtamp.artifacts.plan import Plan
 from trtamp.artifacts.refinement import RefinementFindings
 from trtamp.artifacts.verification import Verification
-from trtamp.errors import InputError, TrtampError, listed
+from trtamp.errors import TrtampError
 from trtamp.files import PathLike, Scratch, digest_of, replacing, writing
 from trtamp.parallel import in_parallel
+from trtamp.reporting.destination import check_destination
 from trtamp.reporting.figures import Figures
 from trtamp.reporting.report import render_report
-from trtamp.reporting.summary import as_text, summary_rows
+from trtamp.reporting.summary import summary_rows
+from trtamp.reporting.text import as_text
 
 
 @dataclass(frozen=True)
@@ -146,41 +148,3 @@ def deliver(make: Callable[[], Draft], output: PathLike | None, inputs: tuple[Pa
         raise
     result.save(output)
     return result
-
-
-def check_destination(folder: PathLike, inputs: Iterable[Path]) -> None:
-    """Refuse a folder whose replacement would lose anything of the user's."""
-    path = Path(folder).resolve()
-    with writing(folder):
-        nearest = next(each for each in (path, *path.parents) if each.exists())
-        if not nearest.is_dir():
-            raise InputError(f"'{nearest}' is a file, and the output is a folder. Choose another with -o.")
-        if not os.access(path.parent if nearest == path else nearest, os.W_OK):
-            raise InputError(f"Cannot write '{folder}': permission denied. Choose another place.")
-    if inside := [each for each in inputs if each.is_relative_to(path)]:
-        raise InputError(
-            f"Replacing '{folder}' would delete '{inside[0]}', an input of this run. Choose another with -o."
-        )
-    while nearest == path:
-        with writing(folder):
-            seen = path.stat()
-            problem, now = _foreign_contents(path), path.stat()
-        if not problem:
-            return
-        if (seen.st_ino, seen.st_ctime_ns) == (
-            now.st_ino,
-            now.st_ctime_ns,
-        ):  # else another compile has just replaced it
-            raise InputError(f"'{folder}' {problem}")
-
-
-def _foreign_contents(path: Path) -> str | None:
-    if not (names := set(os.listdir(path))):
-        return None
-    try:
-        ours = {*Manifest.load(path / MANIFEST).files, REPORT, MANIFEST}
-    except InputError:
-        return "is not empty, and trtamp did not write it. Choose another with -o."
-    if foreign := sorted(names - ours):
-        return f"holds {listed(foreign)}, which trtamp did not write. Move that away, or choose another -o."
-    return None

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-
 from trtamp.artifacts.estimate import Estimate, Range
 from trtamp.artifacts.manifest import GpuCheck, Manifest
 from trtamp.artifacts.shapes import shape_text
 from trtamp.artifacts.verification import EXACT_DB, OutputErrors, Verification
-from trtamp.errors import printable
 from trtamp.numerics import PRECISIONS
 from trtamp.reporting.commands import polygraphy_line, trtexec_line
 from trtamp.reporting.pipeline_rows import pipeline_rows
+from trtamp.reporting.text import Row, counted, size_text
 from trtamp.runtime.targets import TITLES
-
-Row = tuple[str, str]
 
 _MOST_OUTPUTS = 4
 _ORIGINS = {
@@ -112,22 +108,6 @@ def _check_rows(verification: Verification) -> list[Row]:
     return rows
 
 
-def as_text(rows: Iterable[Row]) -> str:
-    rows = list(rows)
-    width = max(len(label) for label, _ in rows) + 2
-    lines = (
-        f"{'' if index and label == rows[index - 1][0] else label:{width}}{text}"
-        for index, (label, text) in enumerate(rows)
-    )
-    return "\n".join(map(printable, lines))
-
-
-def as_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
 def verdict(manifest: Manifest) -> str:
     verification, what = manifest.verification, _types_text(manifest)
     if manifest.failure:
@@ -193,14 +173,6 @@ def error_text(errors: OutputErrors) -> str:
     if errors.top1:
         parts.append(f"top-1 {errors.top1[0]:.1%} -> {errors.top1[1]:.1%}")
     return ", ".join(parts) or "empty"
-
-
-def size_text(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 100_000 else f"{count / 1e3:.1f} kB"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _simulated(verification: Verification | None) -> str:

@@ -25,7 +25,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Arguments) -> Answer:
-    from trtamp.reporting.summary import as_table, as_text
+    from trtamp.reporting.text import as_table, as_text
 
     facts = trtamp.bench(**arguments, progress=progress())
     several, simulated = len(facts["engines"]) > 1, facts["engines"][0]["simulated"]

@@ -21,7 +21,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Arguments) -> Answer:
-    from trtamp.reporting.summary import as_text
+    from trtamp.reporting.text import as_text
 
     found = trtamp.compare(**arguments, progress=progress())
     rows = [("Result", "passed" if found.passed else "FAILED")]

@@ -27,7 +27,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Arguments) -> Answer:
-    from trtamp.reporting.summary import as_text
+    from trtamp.reporting.text import as_text
 
     every, abnormal = arguments.pop("layers", False), arguments.pop("abnormal", False)
     found = trtamp.debug(**arguments, progress=progress())
@@ -63,7 +63,8 @@ def _suspects(found: Diagnosis) -> str:
 
 
 def _cure(found: Diagnosis) -> str:
-    from trtamp.reporting.summary import counted, output_rows
+    from trtamp.reporting.summary import output_rows
+    from trtamp.reporting.text import counted
 
     if found.cure is None:
         return "No set of layers cures it. Check that the candidate has the source's outputs, and types that hold them."
@@ -75,7 +76,7 @@ def _cure(found: Diagnosis) -> str:
 
 
 def _table(rows: Iterable[TensorRow]) -> str:
-    from trtamp.reporting.summary import as_table
+    from trtamp.reporting.text import as_table
 
     def cells(row: TensorRow) -> list[object]:
         sides = (row.fp32, row.candidate)

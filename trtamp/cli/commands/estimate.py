@@ -20,7 +20,8 @@ def add_options(parser: ArgumentParser) -> None:
 
 def run(arguments: Arguments) -> Answer:
     from trtamp.artifacts.estimate import Estimate
-    from trtamp.reporting.summary import as_table, as_text, estimate_rows
+    from trtamp.reporting.summary import estimate_rows
+    from trtamp.reporting.text import as_table, as_text
     from trtamp.runtime.targets import TITLES
 
     facts = trtamp.estimate(**arguments)

@@ -26,7 +26,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Arguments) -> Answer:
-    from trtamp.reporting.summary import as_text
+    from trtamp.reporting.text import as_text
 
     facts = trtamp.export_triton(**arguments)
     most = facts["max_batch_size"]

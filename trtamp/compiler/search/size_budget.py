@@ -13,7 +13,7 @@ from trtamp.compiler.search.trials import NONE, Split, Trial, Trials
 from trtamp.errors import InputError
 from trtamp.graph.model import Model
 from trtamp.numerics import INT4
-from trtamp.reporting.summary import size_text
+from trtamp.reporting.text import size_text
 from trtamp.speed.formats import BITS
 
 _FOR_THE_BUDGET = {
