@@ -11,10 +11,9 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtamp.graph.exporter import node_proto
 from trtamp.graph.model import Model, Node, Variable
+from trtamp.graph.one_node import output_shapes, output_values
 from trtamp.graph.op_table import Trait, has
-from trtamp.graph.shape_inference import infer_node
 
 _LONGEST_VALUE = 256
 _NEVER_EVALUATED = ("QuantizeLinear", "DequantizeLinear")
@@ -71,7 +70,7 @@ class _Walker:
                 found.fixed.add(each.name)
                 if each.values.size <= _LONGEST_VALUE:
                     self.values[each.name] = each.values
-            results = self._of_bodies(node) if node.bodies else self._results(node, operands)
+            results = self._of_bodies(node) if node.bodies else self._results(node)
             for output, (shape, value) in zip(node.outputs, results, strict=True):
                 if shape is None and output.name:
                     found.guessed.append(node.name)
@@ -95,7 +94,7 @@ class _Walker:
         taken = node.attrs["then_branch" if self.values.get(node.inputs[0].name, True) else "else_branch"]
         return [(self.found.of[each.name], None) for each in taken.outputs]
 
-    def _results(self, node: Node, operands: list[gs.Tensor]) -> list[tuple[tuple[int, ...] | None, np.ndarray | None]]:
+    def _results(self, node: Node) -> list[tuple[tuple[int, ...] | None, np.ndarray | None]]:
         # Networks repeat their blocks, so most nodes have been seen before.
         described = (
             (
@@ -107,46 +106,25 @@ class _Walker:
         )
         key = (node.kind, repr(node.attrs), len(node.outputs), *described)
         if key not in self._seen:
-            shapes = self._inferred(node, operands)
+            inputs = [
+                gs.Constant(each.name, self.values[each.name])
+                if each.name in self.values
+                else Variable(each.name, each.dtype, self.found.of.get(each.name))
+                for each in node.inputs
+            ]
+            shapes = self._inferred(node, inputs)
             small = all(each is not None and math.prod(each) <= _LONGEST_VALUE for each in shapes)
-            values = self._evaluated(node, operands) if small else None
+            values = output_values(node, inputs, self._opset) if small and node.kind not in _NEVER_EVALUATED else None
             self._seen[key] = list(itertools.zip_longest(shapes, values or ()))
         return self._seen[key]
 
-    def _inferred(self, node: Node, operands: list[gs.Tensor]) -> list[tuple[int, ...] | None]:
-        if node.is_custom or any(each.dtype is None for each in operands):
-            return [None] * len(node.outputs)
-        inputs = [
-            gs.Constant(each.name, self.values[each.name])
-            if each.name in self.values
-            else Variable(each.name, each.dtype, self.found.of.get(each.name))
-            for each in node.inputs
-        ]
-        twin = Node(node.op, node.name, node.attrs, inputs, [Variable(each.name) for each in node.outputs])
+    def _inferred(self, node: Node, inputs: list[gs.Tensor]) -> list[tuple[int, ...] | None]:
         try:
-            infer_node(twin, self._opset)
+            if not node.is_custom:
+                return output_shapes(node, inputs, self._opset)
         except onnx.shape_inference.InferenceError:
             if not self.found.guessed and not self._depth:
                 self.found.misfit = node.name
         except (onnx.checker.ValidationError, onnx.defs.SchemaError):
             pass
-        shapes = (each.shape for each in twin.outputs)
-        return [
-            tuple(each) if each is not None and all(isinstance(size, int) for size in each) else None for each in shapes
-        ]
-
-    def _evaluated(self, node: Node, operands: list[gs.Tensor]) -> list[np.ndarray] | None:
-        if node.reads_only_shape:
-            shape = self.found.of[operands[0].name][node.attrs.get("start", 0) : node.attrs.get("end")]
-            return [np.array(shape if node.kind == "Shape" else math.prod(shape), np.int64)]
-        if node.kind in _NEVER_EVALUATED or any(each.name not in self.values for each in operands):
-            return None
-        from onnx.reference import ReferenceEvaluator
-
-        try:
-            with np.errstate(all="ignore"):
-                evaluator = ReferenceEvaluator(node_proto(node), opsets={"": self._opset})
-                results = evaluator.run(None, {each.name: self.values[each.name] for each in operands})
-        except Exception:  # its operators raise whatever NumPy does, and the value is optional
-            return None
-        return [np.asarray(each) for each in results] if len(results) == len(node.outputs) else None
+        return [None] * len(node.outputs)

@@ -11,11 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from onnx.reference import ReferenceEvaluator
 
-from trtamp.graph.exporter import node_proto
 from trtamp.graph.model import Node, Variable
-from trtamp.graph.shape_inference import infer_node
+from trtamp.graph.one_node import output_shapes, output_values
 from trtamp.rewrites.expressions import INT64, DeclinedError, Ops, Value, require
 
 Series = tuple[int, ...]
@@ -120,18 +118,12 @@ class Carrier:
         if node.op == "Reshape" and not probe:  # a 0 among its sizes means something else
             (short,), (long,) = (self._shapes(node, each) for each in (1, -1))
             return [[size if size == other else 0 for size, other in zip(short, long, strict=True)]]
-        inputs = [self._at(each, probe) for each in node.inputs]
-        trial = Node(node.op, node.name, node.attrs, inputs, [Variable(each.name) for each in node.outputs])
         try:
-            infer_node(trial, self._op.opset)
+            shapes = output_shapes(node, [self._at(each, probe) for each in node.inputs], self._op.opset)
         except onnx.shape_inference.InferenceError as error:
             raise DeclinedError(self._why_not(node)) from error
-        shapes = [each.shape for each in trial.outputs]
-        require(
-            all(each is not None and all(isinstance(size, int) for size in each) for each in shapes),
-            self._why_not(node),
-        )
-        return shapes
+        require(None not in shapes, self._why_not(node))
+        return [list(each or ()) for each in shapes]
 
     def _varies(self, tensor: gs.Tensor) -> bool:
         return tensor.name in self._probed and self._value(tensor).known is None
@@ -152,12 +144,10 @@ class Carrier:
 
     def _compute(self, node: Node) -> None:
         """Arithmetic on sizes. The engine does it too, where its result is data, such as a count."""
-        evaluator = ReferenceEvaluator(node_proto(node), opsets={"": self._op.opset})
-        with np.errstate(all="ignore"):
-            feeds = (
-                {each.name: self._known(each, probe) for each in node.inputs if each.name} for probe in self._probes
-            )
-            probed = list(zip(*(evaluator.run(None, feed) for feed in feeds), strict=True))
+        inputs = ([self._at(each, probe) for each in node.inputs] for probe in self._probes)
+        found = [output_values(node, each, self._op.opset) or [] for each in inputs]
+        require(all(found), self._why_not(node))
+        probed = zip(*found, strict=True)
         for output, result, values in zip(
             node.outputs, self._again(node, list(map(self._value, node.inputs))), probed, strict=True
         ):
