@@ -20,6 +20,7 @@ from trtamp.graph.exporter import skeleton
 from trtamp.graph.external_data import raw_bytes
 from trtamp.graph.model import Builder, Model, Node
 from trtamp.graph.op_table import Trait, has
+from trtamp.graph.same_padding import with_explicit_padding
 from trtamp.numerics import FP32, NARROW
 from trtamp.parallel import core_count
 
@@ -60,7 +61,7 @@ class Session:
 
     def __init__(self, model: Model, batches: int = 1, *, optimize: bool = True, gpu: bool = False) -> None:
         """`batches` is how many calls there will be. Unoptimized, it makes no second copy of any weight."""
-        proto, weights = skeleton(_with_exact_integer_sums(_with_private_statistics(model)))
+        proto, weights = skeleton(_with_exact_integer_sums(_with_private_statistics(with_explicit_padding(model))))
         proto.ir_version = min(proto.ir_version, _NEWEST_SAFE_IR)
         for entry in proto.opset_import:
             # ONNX runs ahead of its runtime. An operator that is new since then still fails by name.
