@@ -3,7 +3,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from kit import convert, mlp, model, normal, weight
+from kit import convert, mlp, model, normal, ops, weight
 
 import trtamp
 from trtamp.data.samples import read_samples
@@ -148,3 +148,11 @@ def test_repeats_that_fill_a_fixed_batch_are_told_from_real_samples(pieces):
     assert batches[-1].positions.tolist() == [8, 9, 8, 9] and samples.name(9) == "sample 9"
     assert all(np.array_equal(batch.feed["x"], x[batch.positions]) for batch in batches)
     assert np.array_equal(np.concatenate([batch.without_repeats(batch.feed["x"]) for batch in batches]), x)
+
+
+@pytest.mark.parametrize(("size", "advice"), [("T", "Give inputs with"), ("0", "Export the model with")])
+def test_inputs_with_no_elements_are_named_and_only_given_data_is_blamed(size, advice):
+    source = model(f"(float[N,{size}] x) => (float[N,{size}] y) {{ y = Relu(x) }}")
+    with pytest.raises(trtamp.InputError, match=rf"'x' has the shape \[16, 0\].*\[N, {size}\]\. {advice}"):
+        convert(source, data={"x": np.zeros((16, 0), np.float32)})
+    assert ops(trtamp.convert(source, fold_bn=True).model) == {"Relu": 1}

@@ -22,7 +22,11 @@ _ELEMENTS_PER_TOKEN = 400  # what one integer costs once it is embedded
 
 
 def declared_text(variable: Variable) -> str:
-    dims = "any shape" if variable.shape is None else f"[{', '.join(str(size or '?') for size in variable.shape)}]"
+    dims = (
+        "any shape"
+        if variable.shape is None
+        else f"[{', '.join('?' if size is None else str(size) for size in variable.shape)}]"
+    )
     return f"{variable.dtype} {dims}"
 
 

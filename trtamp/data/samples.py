@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from trtamp.artifacts.shapes import SeenShapes, Shape, merge_shapes
-from trtamp.data.batch_layout import Feed, Table, chained
+from trtamp.data.batch_layout import Feed, Table, chained, declared_text
 from trtamp.data.catalog import Catalog, Contents, stratified
 from trtamp.data.readers.detect import Decoding, open_data
 from trtamp.errors import InputError
@@ -210,8 +210,19 @@ def _fingerprints(block: Feed, count: int, mask: str | None) -> list[int]:
 
 def _unread(contents: Contents, join: bool = True) -> Samples:
     tables = chained(contents.tables) if join else tuple(contents.tables)
-    if not tables or (tables[0].columns and all(0 in each.shape for table in tables for each in table.columns)):
+    if not tables:
         raise InputError("The data holds no samples. Give some real inputs; a few hundred are usual.")
+    if tables[0].columns and all(0 in each.shape for table in tables for each in table.columns):
+        first = tables[0].columns[0]
+        raise InputError(
+            f"The data holds no samples with any values: {first.variable.name!r} has the shape "
+            f"{list(first.array.shape)}, and the model takes {declared_text(first.variable)}. "
+            + (
+                "Export the model with a size above 0 on that axis, or a dynamic one."
+                if 0 in (first.variable.shape or ())
+                else "Give inputs with a size above 0 on that axis."
+            )
+        )
     if (count := sum(table.count for table in tables)) > MAX_SAMPLES:
         raise InputError(f"The data has {count:,} samples, past the limit of {MAX_SAMPLES:,}. Give a part of it.")
     sizes = np.concatenate(

@@ -1,4 +1,4 @@
-"""Made-up inputs, for a 16-bit model that was given no data. They can only show that a layer must stay wide."""
+"""Made-up inputs, for a 16-bit model that was given no data. They can only show that a layer needs FP32."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def generate_samples(inputs: Sequence[Variable], profile: Profile, accepts: Call
     tried = []
     for size in _SIZES_TO_TRY:
         shapes = [_shape(each, size, profile, batched_inputs(inputs)) for each in inputs]
-        if shapes in tried or sum(math.prod(shape) for shape in shapes) > _MAX_ELEMENTS:
+        if shapes in tried or not 0 < sum(math.prod(shape) for shape in shapes) <= _MAX_ELEMENTS:
             continue
         tried.append(shapes)
         if all(map(accepts, _feeds(inputs, shapes))):
