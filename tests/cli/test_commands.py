@@ -113,7 +113,7 @@ def test_doctor_reports_the_libraries(capsys):
         ("compile cut.onnx --no-engine -o out", 2, "truncated"),
         ("compile empty.onnx --no-engine -o out", 2, "empty or truncated"),
         ("compile d.npz --no-engine -o out", 2, "not an ONNX model"),
-        ("compile hf://owner --no-engine -o out", 2, "names no file"),
+        ("compile hf://owner --no-engine -o out", 2, "names no repository"),
         ("compile m.onnx --precision int8 --no-engine -o out", 2, "only from real inputs"),
         ("compile m.onnx --data nan.npy --no-engine -o out", 2, "NaN in sample 0"),
         ("compile m.onnx --no-engine -o .", 2, "would delete"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from trtamp.api.compile import compile
 from trtamp.files import PathLike
-from trtamp.graph.load import download
+from trtamp.graph.hub import download
 from trtamp.progress import Progress
 from trtamp.reporting.result import Result
 

@@ -8,7 +8,7 @@ from typing import Any
 from trtamp.flags import Declared, Options
 from trtamp.options import ENGINE
 
-MODEL = "an ONNX file, or hf://owner/repo/file.onnx"
+MODEL = "an ONNX file, or hf://owner/repo[/file.onnx]"
 TRTEXEC_SHAPES = ("minShapes", "optShapes", "maxShapes")
 
 

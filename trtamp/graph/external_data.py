@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,14 @@ MAX_SPARSE_ELEMENTS = 2**31
 
 
 class WeightReader:
-    def __init__(self, folder: Path | None, links_lead_to: Path | None = None) -> None:
-        """`links_lead_to` is where the model file really lies, if that is elsewhere, as in a download cache."""
-        self._folder = folder
+    def __init__(
+        self, folder: Path | None, links_lead_to: Path | None = None, fetch: Callable[[str], None] | None = None
+    ) -> None:
+        """`links_lead_to` is where the model file really lies, if that is elsewhere, as in a download cache.
+
+        `fetch` downloads a file of weights that is not in the folder yet.
+        """
+        self._folder, self._fetch = folder, fetch
         self._allowed = [place.resolve() for place in (folder, links_lead_to) if place]
         self.files: dict[Path, mmap.mmap] = {}
         self._sparse_elements = 0
@@ -63,6 +69,8 @@ class WeightReader:
     def _map(self, location: str, weight: str) -> mmap.mmap:
         if self._folder is None:
             raise InputError(f"The weight {weight!r} is stored in another file. Give the model's path, not its proto.")
+        if self._fetch and not (self._folder / location).exists():
+            self._fetch(location)
         path = (self._folder / location).resolve()
         if Path(location).is_absolute() or not any(path.is_relative_to(place) for place in self._allowed):
             raise InputError(

@@ -7,19 +7,21 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from trtamp.errors import InputError, MachineError, TrtampError, one_line
+from trtamp.errors import InputError, TrtampError, one_line
 from trtamp.files import HUB, PathLike, digest_of, reading
 from trtamp.graph.custom_ops import examine_custom_operators, spell_out_erfc
 from trtamp.graph.external_data import WeightReader
+from trtamp.graph.hub import find_model
 from trtamp.graph.importer import import_model
 from trtamp.graph.limits import TOO_DEEP, check_tensor_sizes
 from trtamp.graph.model import Model
+from trtamp.graph.other_formats import refuse_other_formats
 from trtamp.graph.plugin_ops import type_plugin_nodes
 from trtamp.graph.protobuf_io import read_model
 from trtamp.graph.shape_inference import infer_types
@@ -57,28 +59,11 @@ def load_model(source: ModelSource, libraries: Iterable[PathLike] = ()) -> Model
     return model
 
 
-def download(address: str) -> Path:
-    """Fetch `hf://owner/repo/file` into Hugging Face's cache, or find it there."""
-    parts = address.removeprefix(HUB).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise InputError(f"{address!r} names no file. Write hf://owner/repo/path/to/file.")
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
-    except Exception as error:
-        offline = isinstance(error, errors.LocalEntryNotFoundError)
-        wrong = isinstance(error, errors.EntryNotFoundError | errors.HfHubHTTPError | ValueError) and not offline
-        advice = "Check the address and your access to it." if wrong else "Check the network and the disk."
-        raise (InputError if wrong else MachineError)(
-            f"Cannot download {address}: {one_line(error, 240)}. {advice}"
-        ) from error
-
-
 def _read(source: PathLike) -> tuple[Model, str]:
-    remote = isinstance(source, str) and source.startswith(HUB)
-    path = download(str(source)) if remote else Path(source)
+    address = find_model(source) if isinstance(source, str) and source.startswith(HUB) else None
+    path, source = (address.fetch(), str(address)) if address else (Path(source), source)
     with reading(source, "model"), ThreadPoolExecutor(1) as pool:
+        refuse_other_formats(path, source)
         hashing = pool.submit(digest_of, path)
         try:
             with open(path, "rb") as file:
@@ -90,12 +75,7 @@ def _read(source: PathLike) -> tuple[Model, str]:
                 f"'{source}' is not an ONNX model, or it is truncated. Export, copy or download it again."
             ) from error
         digests = [hashing.result()]
-    if remote:
-        stored = (entry for tensor in proto.graph.initializer for entry in tensor.external_data)
-        for location in {entry.value for entry in stored if entry.key == "location"}:
-            if ".." not in PurePosixPath(location).parts:
-                download(f"{str(source).rpartition('/')[0]}/{location}")
-    weights = WeightReader(path.parent, path.resolve().parent)
+    weights = WeightReader(path.parent, path.resolve().parent, address.fetch_beside if address else None)
     model = _imported(proto, weights, arrays, f"'{source}'")
     digests += sorted(map(digest_of, weights.files))
     return model, digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()

@@ -10,7 +10,7 @@ from tokenizers import CompiledTokenizer, Tokenizer, models, normalizers, pre_to
 
 from trtamp.errors import InputError, TrtampError, one_line
 from trtamp.files import HUB, read_text
-from trtamp.graph.load import download
+from trtamp.graph.hub import download
 
 _WORD_PIECE_CLASSES = ("Bert", "DistilBert", "Electra", "MobileBert")
 
