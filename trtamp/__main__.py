@@ -1,3 +1,23 @@
-from trtamp.cli import main
+"""The `trtamp` program. Python and native libraries exit with 1 on any failure, and here 1 means out of tolerance."""
 
-raise SystemExit(main())
+import sys
+
+
+def main() -> int:
+    try:
+        from trtamp import cli
+        from trtamp.cli.native_exit import ExitGuard
+
+        guard = ExitGuard()
+        return guard.release(cli.main(before_work=guard.arm))
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:  # the command line itself cannot be loaded
+        try:
+            sys.stderr.write(f"trtamp: Cannot start: {error!r}. Check the memory limit, or install trtamp again.\n")
+        finally:
+            return 3  # noqa: B012 (whether or not that can be written)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -69,6 +70,15 @@ def one_line(text: object, most: int = 500) -> str:
 def printable(text: str) -> str:
     """Names come from the model, and must not steer a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def escaped(value: Any) -> Any:
+    """Plain data in which the bytes of a file's name that are not UTF-8 are spelled out, as in `caf\\xe9.onnx`."""
+    if isinstance(value, str):
+        return re.sub("[\ud800-\udfff]", lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", value)
+    if isinstance(value, dict):
+        return {escaped(key): escaped(each) for key, each in value.items()}
+    return list(map(escaped, value)) if isinstance(value, list | tuple) else value
 
 
 def require_choice(what: str, value: object, choices: Iterable[str]) -> None:

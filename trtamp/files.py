@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trtamp.errors import InputError, MachineError
+from trtamp.errors import InputError, MachineError, escaped
 
 PathLike = str | os.PathLike[str]
 
@@ -53,6 +53,16 @@ def read_text(path: PathLike, what: str) -> str:
             return Path(path).read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
             raise InputError(f"The {what} '{path}' is not UTF-8 text. Check the path, or save it as UTF-8.") from error
+
+
+def native_path(path: PathLike) -> str:
+    """For TensorRT and ONNX Runtime, which take only UTF-8."""
+    if escaped(place := os.path.abspath(path)) != place:
+        raise InputError(
+            f"The path '{escaped(place)}' is not UTF-8, so TensorRT and ONNX Runtime cannot open it. Rename it, or if "
+            "it is a working file, set TMPDIR to another folder."
+        )
+    return place
 
 
 def digest_of(path: PathLike) -> str:

@@ -7,8 +7,9 @@ from collections import Counter
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import PydanticSerializationError, to_json
 
-from trtamp.errors import InputError, one_line
+from trtamp.errors import InputError, escaped, one_line
 from trtamp.files import PathLike, read_text
 
 
@@ -20,7 +21,10 @@ class Record(BaseModel):
 
     def as_json(self) -> dict[str, Any]:
         """Plain data that is valid JSON: infinities are the strings "Infinity" and "-Infinity"."""
-        return json.loads(self.model_dump_json())
+        try:
+            return json.loads(self.model_dump_json())
+        except PydanticSerializationError:  # a file's name need not be UTF-8
+            return json.loads(to_json(escaped(self.model_dump()), inf_nan_mode="strings"))
 
 
 class Report(Record):

@@ -14,7 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from trtamp.errors import InputError, TrtampError, one_line
-from trtamp.files import HUB, PathLike, digest_of, reading
+from trtamp.files import HUB, PathLike, digest_of, native_path, reading
 from trtamp.graph.custom_ops import examine_custom_operators, spell_out_erfc
 from trtamp.graph.external_data import WeightReader
 from trtamp.graph.hub import find_model
@@ -43,7 +43,7 @@ def load_model(source: ModelSource, libraries: Iterable[PathLike] = ()) -> Model
             raise InputError(
                 f"The model has opset {model.opset}, and the installed onnx knows up to {newest}. Upgrade onnx."
             )
-        model = replace(model, digest=digest, libraries=tuple(map(os.path.abspath, libraries)))
+        model = replace(model, digest=digest, libraries=tuple(map(native_path, libraries)))
         spell_out_erfc(model)
         type_plugin_nodes(model)
         model = replace(model, opaque=examine_custom_operators(model))

@@ -16,7 +16,7 @@ import onnx.parser
 from trtamp.artifacts.manifest import EngineInfo
 from trtamp.artifacts.shapes import Profile, ShapeValues
 from trtamp.errors import BuildError, InputError, MachineError, one_line
-from trtamp.files import Scratch, replacing, writing
+from trtamp.files import Scratch, native_path, replacing, writing
 from trtamp.graph.exporter import save_model
 from trtamp.graph.model import Model, Node
 from trtamp.graph.sparsity import has_sparse_layers
@@ -112,7 +112,7 @@ def _attempt(onnx_path: Path, engine_path: Path, job: BuildJob, advance: Advance
     cache = settings.timing_cache if job.target.backend == "tensorrt" else None
     request = {
         "module": MODULES[job.target.backend],
-        "model": str(onnx_path),
+        "model": native_path(onnx_path),
         "engine": str(engine_path),
         "capabilities": job.target.capabilities,
         "profiles": [{name: span.as_json() for name, span in profile.items()} for profile in job.profiles],

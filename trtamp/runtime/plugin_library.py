@@ -16,7 +16,7 @@ from platformdirs import user_cache_path
 
 from trtamp.artifacts.manifest import PLUGIN_LIBRARY
 from trtamp.errors import InputError, MachineError, one_line
-from trtamp.files import PathLike, read_text, replacing
+from trtamp.files import PathLike, native_path, read_text, replacing
 from trtamp.runtime.targets import OLDEST_TENSORRT
 
 INCLUDE_VARIABLE = "TENSORRT_INCLUDE_DIR"
@@ -102,7 +102,7 @@ def _run(command: list[str], folder: Path) -> str:
 
 
 def plugin_paths(libraries: Iterable[PathLike]) -> list[str]:
-    paths = list(map(os.path.abspath, libraries))
+    paths = list(map(native_path, libraries))
     if missing := [path for path in paths if not os.path.isfile(path)]:
         raise InputError(f"The plugin library '{missing[0]}' does not exist. Check the path.")
     return paths
