@@ -10,7 +10,7 @@ TIERS = [
     "errors",
     "files flags parallel progress",
     "lazy_arrays numerics options",
-    "artifacts",
+    "artifacts config",
     "graph",
     "data rewrites",
     "passes planning lowering runtime",
@@ -56,7 +56,7 @@ def test_only_the_runtime_touches_tensorrt_and_only_training_touches_pytorch():
 
 
 def test_help_loads_no_heavy_library():
-    code = "import sys, trtamp.cli; trtamp.cli.make_parser(); print({'numpy', 'onnx', 'pydantic'} & set(sys.modules))"
+    code = "import sys, trtamp.cli; trtamp.cli.parser.make_parser(); print({'numpy', 'onnx', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -31,6 +31,11 @@ DATA, SCALES, VERIFICATION, TYPES, ENGINE = "data", "calibration", "verification
 PIPELINE = "in the engine, around the model"
 TRAINING = "training; the first limit ends it, by default 10 minutes or 200 epochs"
 DEFAULT_MINUTES, DEFAULT_EPOCHS = 10.0, 200.0
+CONFIGURABLE = (
+    *("bench", "build", "calibrate", "compare", "compile", "convert"),
+    *("debug", "estimate", "export-triton", "finetune", "run"),
+)
+"""The commands that take `--config`. Each may have a table of its own in that file."""
 
 Condition = tuple[str, str, Sequence[object]]
 """(operator, attribute, values)"""
@@ -119,6 +124,21 @@ class PluginOptions(Options):
     plugin_libraries: Sequence[PathLike] = option(
         (), OTHER, ENGINE, "a TensorRT plugin library", "FILE", "--plugin-library", action="append"
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(PluginOptions, SimulatorOptions):
+    """Those of `Engine` that `run` and `bench` offer."""
+
+    simulate: bool = option(False, OTHER, None, "run the folder's ONNX model on the CPU, with the engine's rounding")
+    device: int = option(0, OTHER, None, "the GPU's number; default 0", "N", parse=int)
+    graphs: bool = option(True, OTHER, None, "do not replay CUDA graphs")
+    allow_host_code: bool = option(False, OTHER, None, "trust a bare engine that is version-compatible")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(EngineOptions, DataOptions):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)

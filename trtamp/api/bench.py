@@ -7,12 +7,13 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from trtamp.config import configurable
 from trtamp.data.batch_layout import Feed, batched_inputs
 from trtamp.data.pixels import read_for
 from trtamp.data.profiles import with_batch
 from trtamp.errors import InputError
 from trtamp.files import PathLike
-from trtamp.options import DataOptions
+from trtamp.options import DataOptions, RunOptions
 from trtamp.progress import Progress
 from trtamp.serving.batching import batch_range, variables
 from trtamp.serving.bundle import Bundle
@@ -22,6 +23,7 @@ from trtamp.serving.timing import check_timing, time_engine
 MOST_BATCH = 2**16
 
 
+@configurable(RunOptions)
 def bench(
     paths: PathLike | Iterable[PathLike],
     *,

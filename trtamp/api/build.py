@@ -14,6 +14,7 @@ from trtamp.compiler.folder_build import build_folder
 from trtamp.compiler.handover import build_request
 from trtamp.compiler.plugins import find_plugins
 from trtamp.compiler.refusals import refuse_known_gaps
+from trtamp.config import configurable
 from trtamp.data.profiles import parse_profiles, require_profiles, separate_dimensions, shape_values
 from trtamp.data.samples import Samples
 from trtamp.errors import InputError
@@ -33,6 +34,7 @@ from trtamp.verification.batching import examine_batching
 from trtamp.verification.input_probe import InputProbe
 
 
+@configurable(BuildOptions)
 def build(
     model: ModelSource, output: PathLike | None = None, *, progress: bool | Progress = False, **options: Any
 ) -> Result:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trtamp.artifacts.calibration import Calibration
+from trtamp.config import configurable
 from trtamp.data.samples import Data
 from trtamp.errors import InputError
 from trtamp.files import PathLike, files_read, read_text
@@ -24,6 +25,7 @@ from trtamp.ptq.stored import CalibrationSource, stored_calibration
 from trtamp.verification.input_probe import InputProbe
 
 
+@configurable(CalibrateOptions)
 def calibrate(
     model: ModelSource | None = None,
     data: Data | None = None,

@@ -6,6 +6,7 @@ from typing import Any
 
 from trtamp.api.model_pair import CandidateSource, open_pair
 from trtamp.artifacts.verification import Verification
+from trtamp.config import configurable
 from trtamp.data.samples import Data
 from trtamp.graph.load import ModelSource
 from trtamp.options import CompareOptions
@@ -15,6 +16,7 @@ from trtamp.verification.comparison import Comparison
 from trtamp.verification.saved_outputs import batch_by_batch
 
 
+@configurable(CompareOptions)
 def compare(
     source: ModelSource,
     candidate: CandidateSource,

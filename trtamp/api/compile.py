@@ -6,6 +6,7 @@ from typing import Any
 
 from trtamp.compiler.auto_precision import compile_fastest
 from trtamp.compiler.driver import compile_model
+from trtamp.config import configurable
 from trtamp.files import PathLike, files_read
 from trtamp.graph.load import ModelSource
 from trtamp.options import CompileOptions
@@ -13,6 +14,7 @@ from trtamp.progress import Progress
 from trtamp.reporting.result import Result, deliver
 
 
+@configurable(CompileOptions)
 def compile(
     model: ModelSource, output: PathLike | None = None, *, progress: bool | Progress = False, **options: Any
 ) -> Result:

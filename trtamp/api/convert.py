@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from trtamp import conversions
+from trtamp.config import configurable
 from trtamp.conversions.conversion import Conversion
 from trtamp.conversions.driver import Converted, convert_model
 from trtamp.errors import InputError
@@ -16,6 +17,7 @@ from trtamp.options import ConvertOptions
 from trtamp.progress import Progress
 
 
+@configurable(ConvertOptions)
 def convert(
     model: ModelSource,
     output: PathLike | None = None,

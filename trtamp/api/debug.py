@@ -8,6 +8,7 @@ from typing import Any
 from trtamp.api.compare import blame
 from trtamp.api.model_pair import CandidateSource, ModelPair, open_pair
 from trtamp.artifacts.verification import Verification
+from trtamp.config import configurable
 from trtamp.data.samples import Data, Samples
 from trtamp.debugging.bisect_engine import first_departure
 from trtamp.debugging.diagnosis import Diagnosis, EngineFault, tabulate
@@ -43,6 +44,7 @@ _WORST_TRACED, _USUAL_TRACED = 2, 2
 _STEERING_SAMPLES = 24
 
 
+@configurable(CompareOptions)
 def debug(
     source: ModelSource,
     candidate: CandidateSource,

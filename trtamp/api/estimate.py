@@ -11,6 +11,7 @@ from typing import Any
 from trtamp.artifacts.manifest import MANIFEST, MODEL, Manifest
 from trtamp.artifacts.shapes import Profile, ShapeRange, size_ranges
 from trtamp.compiler.speed_stage import Workload
+from trtamp.config import configurable
 from trtamp.data.batch_layout import declared_text
 from trtamp.data.profiles import ShapeSpecs, is_dynamic, parse_profiles
 from trtamp.errors import InputError, require_choice
@@ -26,6 +27,7 @@ from trtamp.speed.estimate import estimate_of, with_measurement
 from trtamp.speed.gpus import gpu_spec
 
 
+@configurable()
 def estimate(
     path: ModelSource, *, gpu: str | Iterable[str] | None = None, shapes: ShapeSpecs = (), backend: str | None = None
 ) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import Any
 from trtamp import serving
 from trtamp.artifacts.manifest import ENGINE, MANIFEST, MODEL, REPORT, WEIGHTS, Manifest
 from trtamp.artifacts.triton_receipt import Receipt
+from trtamp.config import configurable
 from trtamp.errors import InputError, listed
 from trtamp.files import PathLike, digest_of, reading, replacing
 from trtamp.reporting.commands import trtexec_line
@@ -30,6 +31,7 @@ MOST_DELAY_US = 60_000_000
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 
 
+@configurable()
 def export_triton(
     path: PathLike,
     output: PathLike,

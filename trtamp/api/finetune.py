@@ -14,6 +14,7 @@ from trtamp.artifacts.verification import Verification, decibels
 from trtamp.compiler.data_split import split_data
 from trtamp.compiler.driver import compile_model
 from trtamp.compiler.request import Request
+from trtamp.config import configurable
 from trtamp.data.labels import read_labels
 from trtamp.errors import InputError, ToleranceError, TrtampError, listed
 from trtamp.files import PathLike, files_read, input_files, writing
@@ -36,6 +37,7 @@ _WITH_LABELS = "top1-drop=0.01"
 """Labels move a model away from FP32's answers on purpose, so the default tolerance would reject what they teach."""
 
 
+@configurable(TrainOptions)
 def finetune(
     model: ModelSource, output: PathLike | None = None, *, progress: bool | Progress = False, **options: Any
 ) -> Result:

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from trtamp.config import configurable
 from trtamp.data.batch_layout import Feed
 from trtamp.data.pixels import read_for
 from trtamp.data.samples import Data, Samples
 from trtamp.errors import InputError
 from trtamp.files import PathLike, Scratch, input_files, replacing
-from trtamp.options import DataOptions
+from trtamp.options import DataOptions, RunOptions
 from trtamp.parallel import core_count, in_parallel
 from trtamp.progress import Advance, Progress
 from trtamp.serving.batching import variables, why_not_joined
@@ -54,6 +55,7 @@ class Outputs(Mapping[str, np.ndarray]):
         return len(self.names)
 
 
+@configurable(RunOptions)
 def run(
     path: PathLike,
     output: PathLike | None = None,

@@ -14,13 +14,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
 from trtamp.cli.failures import TRACEBACK, explain
-from trtamp.cli.parser import make_parser
+from trtamp.cli.parser import parse
 from trtamp.errors import TrtampError, escaped, printable
 
 
 def main(argv: Sequence[str] | None = None, before_work: Callable[[bool], None] = lambda as_json: None) -> int:
     """`before_work` is told whether the answer will be JSON, once the arguments are known to be well formed."""
-    arguments = vars(make_parser().parse_args(argv))
+    arguments, completed = parse(sys.argv[1:] if argv is None else argv)
     command, as_json = arguments.pop("command"), arguments.pop("json", False)
     try:
         before_work(as_json)
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None, before_work: Callable[[bool], None] 
         gc.set_threshold(200_000)  # graphs are many long-lived objects, which the default would scan again and again
         atexit.register(gc.freeze)  # and they need not be taken apart one by one at the end
         with contextlib.redirect_stdout(sys.stderr):  # what a library prints must not end up in the JSON
-            facts, text = command(arguments)
+            facts, text = command(completed(arguments))
         _print(_json(facts) if as_json else escaped(text), sys.stdout)
         return facts.get("exit_status", 0)
     except BaseException as error:  # a library may raise SystemExit, and Rust's panics are no Exception either
