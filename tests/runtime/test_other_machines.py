@@ -72,6 +72,16 @@ def test_an_old_driver_is_named_with_the_packages_that_suit_it(monkeypatch):
     assert trtamp.doctor()["advice"].count(problem) == 1
 
 
+def test_a_gpu_in_the_machine_that_rtx_cannot_target_is_named_with_the_way_out(monkeypatch):
+    found = targets.Installation("1.7", None, (86, 89), "NVIDIA H200", 90)
+    monkeypatch.setattr(targets, "is_installed", lambda backend: backend == "rtx")
+    monkeypatch.setattr(targets, "examine", lambda _: found)
+    for gpus, kind in (((), trtamp.MachineError), ((90,), trtamp.InputError)):
+        with pytest.raises(kind, match=r"this machine's NVIDIA H200 \(sm90\).*pip install tensorrt"):
+            targets.choose_target(None, gpus)
+    assert not targets.choose_target(None, (89,)).runs_here
+
+
 def test_a_cuda_provider_that_does_not_load_is_not_reported_as_the_gpu(monkeypatch, request, recwarn):
     if ort_session.cuda_loads():
         pytest.skip("it loads here")

@@ -166,9 +166,16 @@ def choose_target(backend: str | None, gpus: tuple[int, ...], settings: BuildSet
         raise InputError("--hardware-compatible builds for every GPU from sm80 on. Drop it, or drop --gpu.")
     wanted = () if settings.hardware_compatible else gpus or present
     if strangers := [each for each in wanted if each not in found.capabilities]:
-        raise (InputError if gpus else MachineError)(
-            f"TensorRT-RTX cannot target sm{strangers[0]}, only {', '.join(gpu_names(found.capabilities))}. Name one "
-            f"of those with --gpu, install `tensorrt` on a machine with that GPU, {elsewhere}."
+        known = ", ".join(gpu_names(found.capabilities))
+        if strangers == list(present):
+            raise (InputError if gpus else MachineError)(
+                f"TensorRT-RTX cannot target this machine's {found.gpu_name} (sm{strangers[0]}), only {known}. To "
+                "build for it, run `pip install tensorrt` and use that backend. Or name another GPU with --gpu, or "
+                "pass --no-engine."
+            )
+        raise InputError(
+            f"TensorRT-RTX cannot target sm{strangers[0]}, only {known}. Name one of those with --gpu, install "
+            f"`tensorrt` on a machine with that GPU, {elsewhere}."
         )
     every = tuple(each for each in found.capabilities if each >= OLDEST_COMPATIBLE_GPU * settings.hardware_compatible)
     return Target(backend, found.version, wanted or every, bool(wanted), found.gpu_capability, settings, found.gpu_name)
