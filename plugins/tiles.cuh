@@ -6,6 +6,7 @@
 
 #include <cfloat>
 #include <cmath>
+#include <cstring>
 #include <type_traits>
 
 #include "trtamp_kernels.h"
@@ -91,26 +92,50 @@ TRTAMP_INLINE float peakOfTile(TrtampRequantize const& job, int64_t tile, int th
     withInputType(job.type, [&](auto kind) {
         using T = decltype(kind);
         mapTile(static_cast<T const*>(job.x), static_cast<int8_t*>(nullptr), job.count, tile, thread, [&](T value) {
-            peak = fmaxf(peak, fabsf(static_cast<float>(value) * job.in_scale));
+            peak = fmaxf(peak, fabsf(static_cast<float>(value)));
             return int8_t{};
         });
     });
-    return peak;
+    return fabsf(peak * job.in_scale);
 }
 
 TRTAMP_INLINE float scaleFor(float peak) { return fminf(fmaxf(peak / 127.0f, FLT_MIN), FLT_MAX); }
 
-TRTAMP_INLINE int8_t level(float steps, int32_t rounding) {
-    if (rounding == TRTAMP_HALF_AWAY)
-        return static_cast<int8_t>(copysignf(fminf(floorf(fabsf(steps) + 0.5f), 127.0f), steps));
-    return static_cast<int8_t>(fminf(fmaxf(rintf(steps), -128.0f), 127.0f));
+// Clips to [least, 127] steps and divides by the scale, with the bits of a division, which on a GPU costs more than the
+// memory access. A product with the rounded reciprocal, corrected once by its remainder, is the rounded quotient
+// wherever nothing overflows or underflows. A power of two keeps the scale away from both ends.
+struct Steps {
+    float shift, scale, reciprocal, low, high;
+
+    TRTAMP_INLINE Steps(float given, float least)
+        : shift(given < 1 ? 0x1p40f : 0x1p-40f), scale(given * shift), reciprocal(1 / scale), low(least * scale),
+          high(127 * scale) {}
+
+    TRTAMP_INLINE float operator()(float real) const {
+        float const held = fminf(fmaxf(real * shift, low), high), rough = held * reciprocal;
+        return fmaf(fmaf(-rough, scale, held), reciprocal, rough);
+    }
+};
+
+// Adding 1.5 * 2^23 rounds, and leaves the integer in the lowest bits.
+TRTAMP_INLINE int8_t halfEven(float steps) {
+    float const sum = steps + 0x1.8p23f;
+    int32_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    return static_cast<int8_t>(bits);
 }
 
+TRTAMP_INLINE int8_t halfAway(float steps) { return static_cast<int8_t>(steps + copysignf(0.5f, steps)); }
+
 TRTAMP_INLINE void requantizeTile(TrtampRequantize const& job, float scale, int64_t tile, int thread) {
+    bool const away = job.rounding == TRTAMP_HALF_AWAY;
+    Steps const steps(scale, away ? -127 : -128);
     withInputType(job.type, [&](auto kind) {
         using T = decltype(kind);
-        mapTile(static_cast<T const*>(job.x), job.y, job.count, tile, thread,
-                [&](T value) { return level(static_cast<float>(value) * job.in_scale / scale, job.rounding); });
+        auto const* x = static_cast<T const*>(job.x);
+        auto const exact = [&](T value) { return steps(static_cast<float>(value) * job.in_scale); };
+        if (away) mapTile(x, job.y, job.count, tile, thread, [&](T value) { return halfAway(exact(value)); });
+        else mapTile(x, job.y, job.count, tile, thread, [&](T value) { return halfEven(exact(value)); });
     });
 }
 

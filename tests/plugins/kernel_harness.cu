@@ -54,9 +54,10 @@ extern "C" int device_requantize(TrtampRequantize const* job) {
     return inGraph([&](cudaStream_t stream) { return trtamp_requantize(job, stream); });
 }
 
+// Pinned memory, which both NumPy and the kernels can address.
 extern "C" void* device_allocate(size_t bytes) {
     void* memory = nullptr;
-    return cudaMallocManaged(&memory, bytes) ? nullptr : memory;
+    return cudaMallocHost(&memory, bytes) ? nullptr : memory;
 }
 
-extern "C" void device_free(void* memory) { cudaFree(memory); }
+extern "C" void device_free(void* memory) { cudaFreeHost(memory); }

@@ -59,7 +59,7 @@ class Place:
         self.library, self.name, self.held = library, name, []
 
     def empty(self, count, dtype, offset=0):
-        size = (count + offset + 16) * np.dtype(dtype).itemsize
+        size = max(count + offset, 1) * np.dtype(dtype).itemsize  # with no slack, a sanitizer sees any overrun
         if self.name == "device":
             self.held.append(self.library.device_allocate(ctypes.c_size_t(size)))
             memory = (ctypes.c_char * size).from_address(self.held[-1])
@@ -151,6 +151,33 @@ def test_requantize_gives_numpys_bits(place, dtype, out_scale, rounding):
                 numerics.requantize(x, 0.25, out_scale, rounding),
             )
             assert np.array_equal(actual[0], expected[0]) and actual[1] == expected[1]
+
+
+@pytest.mark.parametrize("rounding", numerics.ROUNDINGS)
+def test_requantize_divides_exactly_at_ties_and_at_any_scale(place, rounding):
+    limits, ties = np.finfo(FP32), np.arange(-130, 130)[:, None] + 0.5
+    for scale in np.float32(
+        [limits.tiny, limits.max, 1, np.nextafter(1, 0, dtype=FP32), *2 ** random.uniform(-126, 127, 60)]
+    ):
+        with np.errstate(over="ignore"):
+            near = np.float32(ties * float(scale) * (1 + np.arange(-4, 5) * 2.0**-24))
+        x = place.holding(np.concatenate([near.ravel(), any_bits(TILE, FP32), np.float32([np.inf, -np.inf, -0.0])]))
+        assert np.array_equal(
+            place.requantize(x, 1.0, scale, rounding)[0], numerics.requantize(x, 1.0, scale, rounding)[0]
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiles", [4, 5, 1025, 5000])
+def test_the_peak_is_found_in_any_block(library, tiles):
+    device = Place(library, "device")
+    x = device.holding(np.resize(np.float16(normal(TILE + 1)), tiles * TILE - 3))
+    for count, where in enumerate((0, x.size // 2, -1), 1):
+        x[where] = -100 * count
+        actual, expected = device.requantize(x, 0.5, None, "half_even"), numerics.requantize(x, 0.5)
+        assert np.array_equal(actual[0], expected[0]) and actual[1] == expected[1]
+    for memory in device.held:
+        library.device_free(POINTER(memory))
 
 
 def test_a_tile_past_two_to_the_31_elements_is_addressed(library):
