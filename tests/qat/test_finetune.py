@@ -229,13 +229,17 @@ def test_the_command_ends_in_the_usual_folder(torch, tmp_path, capsys):
 
 
 @pytest.mark.gpu
-def test_training_on_a_gpu_learns_too(torch):
+def test_a_gpu_learns_as_much_as_the_cpu_repeats_itself_and_takes_its_checkpoints(torch, tmp_path):
     if not torch.cuda.is_available():
         pytest.skip("this build of PyTorch has no CUDA")
-    source = convnet()
-    assert (
-        "went from" in finetune(source, noise(source), device="cuda", calibrator="percentile", percentile=90).summary()
-    )
+    source, options = convnet(), {"calibrator": "percentile", "percentile": 90, "steps": 100}
+    data = noise(source, 256)
+    cpu, gpu, again = (finetune(source, data, device=each, **options) for each in ("cpu", "cuda", "cuda"))
+    assert "went from" in gpu.summary() and kept(source, gpu) > kept(source, cpu) - 1
+    assert gpu.manifest.files == again.manifest.files
+    for steps, device in ((4, "cpu"), (8, "cuda"), (12, "cpu")):
+        result = finetune(source, data, device=device, steps=steps, checkpoint=tmp_path / "state.npz")
+        assert f"Trained for {steps} steps" in result.summary()
 
 
 def test_without_pytorch_the_rest_works_and_finetune_says_how_to_get_it(tmp_path):

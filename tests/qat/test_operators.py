@@ -19,15 +19,23 @@ from trtamp.qat.operators.arithmetic import as_tensor  # noqa: E402
 INT8 = Grid(-128, 127)
 
 
-def in_pytorch(source, arrays):
-    values = {each.name: as_tensor(np.asarray(array)) for each, array in zip(source.graph.input, arrays, strict=True)}
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this build of PyTorch has no CUDA")
+    return request.param
+
+
+def in_pytorch(source, arrays, device="cpu"):
+    tensors = (as_tensor(np.asarray(each)).to(device) for each in arrays)
+    values = {each.name: tensor for each, tensor in zip(source.graph.input, tensors, strict=True)}
     names = [each.name for each in source.graph.output]
     for node in load_model(source).nodes():
         values |= run_node(node, [values.get(each.name) for each in node.inputs], names)
-    return [values[name].numpy() for name in names]
+    return [values[name].numpy(force=True) for name in names]
 
 
-def test_onnxs_own_cases_give_the_right_values_or_are_refused_by_name():
+def test_onnxs_own_cases_give_the_right_values_or_are_refused_by_name(device):
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings():
@@ -40,9 +48,11 @@ def test_onnxs_own_cases_give_the_right_values_or_are_refused_by_name():
         if len(nodes) > 1 or nodes[0].op_type not in OPERATORS or case.model.opset_import[0].version < 13 or not plain:
             continue
         try:
-            found = in_pytorch(case.model, inputs)
+            found = in_pytorch(case.model, inputs, device)
         except InputError as error:
             assert nodes[0].op_type in str(error)
+            with pytest.raises(InputError):  # a GPU refuses nothing that the CPU takes
+                in_pytorch(case.model, inputs)
             continue
         for actual, expected in zip(found, outputs, strict=True):
             np.testing.assert_allclose(actual, expected, 1e-3, 1e-5, err_msg=case.name, strict=True)
@@ -99,9 +109,9 @@ def test_augmented_images_keep_their_shape_type_and_range(layout, seed):
     assert np.array_equal(images, before) and not np.array_equal(found, images)
 
 
-def test_rounding_modes_and_ranges():
+def test_rounding_modes_and_ranges(device):
     """T8"""
-    x, one = torch.tensor([0.49999997, 0.5, 1.5, 2.5, -2.5, -200, 200]), torch.tensor(1.0)
+    x, one = torch.tensor([0.49999997, 0.5, 1.5, 2.5, -2.5, -200, 200], device=device), torch.ones((), device=device)
     assert fake_quantize(x, one, INT8).tolist() == [0, 0, 2, 2, -2, -128, 127]
     assert fake_quantize(x, one, Grid(-127, 127, half_away=True)).tolist() == [0, 1, 2, 3, -3, -127, 127]
 

@@ -77,15 +77,17 @@ def train(
     size = min(size, options.batch_size)
     workers = min(core_count(), -(-options.batch_size // size))
     try:
-        network.to(device).eval()
-        if options.sparsity:
-            with progress.stage("prune"):
-                refit(network, learning.samples)
-        with _workers(workers) as spread:
-            with progress.stage("set up training"):
-                run = _Run(network, learning, validation, options, size, spread, workers)
-                run.start(checkpoint)
-            run.finish(checkpoint, progress)
+        # Left alone, cuDNN rounds FP32 operands to TF32, and sums gradients in an order that differs between runs.
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            network.to(device).eval()
+            if options.sparsity:
+                with progress.stage("prune"):
+                    refit(network, learning.samples)
+            with _workers(workers) as spread:
+                with progress.stage("set up training"):
+                    run = _Run(network, learning, validation, options, size, spread, workers)
+                    run.start(checkpoint)
+                run.finish(checkpoint, progress)
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise MachineError("There is too little memory to train. Use a smaller --batch-size.") from error
