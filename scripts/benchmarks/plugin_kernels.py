@@ -1,84 +1,107 @@
-"""Times the CUDA kernels beside a device-to-device copy and beside the same work in PyTorch operators."""
+"""Times the CUDA kernels beside a device-to-device copy, and beside the same work in PyTorch, eager and compiled."""
 
+import argparse
 import ctypes
+import statistics
 import struct
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from trtamp.runtime.plugin_library import FLAGS, SOURCES, find_nvcc
 
-FP32, FP16 = 0, 1
-LARGE, SMALL, ACTIVATION = 2**28, 2**14, 2**22
+CODES = {torch.float32: 0, torch.float16: 1}
+LARGE, ACTIVATION, SMALL = 2**28, 2**22, 2**14
+SCALE, REPEATS, ROUNDS = 0.05, 20, 9
 
 
-def seconds(work, repeats):
-    """The best of five rounds, launch costs included."""
-    rounds = []
-    for _ in range(5):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(repeats):
+def microseconds(work):
+    """The median over replays of a CUDA graph, so that no contender pays for Python."""
+    work()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(REPEATS):
             work()
-        end.record()
-        end.synchronize()
-        rounds.append(start.elapsed_time(end) / 1e3 / repeats)
-    return min(rounds)
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / REPEATS
 
 
-def launcher(function, *arguments):
-    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-    if status := function(*arguments, stream):
+def launch(function, *arguments):
+    if status := function(*arguments, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)):
         raise SystemExit(f"The launch failed with CUDA error {status}.")
-    return lambda: function(*arguments, stream)
+
+
+def multicast(kernels, sources, dtype):
+    targets = [torch.empty_like(each, dtype=dtype) for each in sources]
+    casts = (
+        struct.pack("PPqii", a.data_ptr(), b.data_ptr(), a.numel(), CODES[a.dtype], CODES[dtype])
+        for a, b in zip(sources, targets, strict=True)
+    )
+    launch(kernels.trtamp_multicast, b"".join(casts), len(sources))
+    return targets
+
+
+def requantize(kernels, x, scale):
+    y, scratch = torch.empty_like(x, dtype=torch.int8), torch.empty(1025, device="cuda")
+    pointers = x.data_ptr(), y.data_ptr(), scratch[1024:].data_ptr(), scratch.data_ptr()
+    launch(kernels.trtamp_requantize, struct.pack("PPPPqiiff", *pointers, x.numel(), CODES[x.dtype], 0, 1, scale or 0))
+    return [y]
+
+
+def multicast_in_pytorch(sources, dtype):
+    return [each.to(dtype) for each in sources]
+
+
+def requantize_in_pytorch(x, scale):
+    return [(x.float() / (scale or x.abs().amax().float() / 127)).round_().clamp_(-128, 127).to(torch.int8)]
+
+
+def cases():
+    """A title, the two functions, their arguments, and the bytes that must move."""
+    wide = torch.randn(LARGE, device="cuda").relu_()  # as a layer's input is, and zeros make a division slow
+    half = wide.half()
+    casting, rounding = (multicast, multicast_in_pytorch), (requantize, requantize_in_pytorch)
+    yield "Multicast, FP32 to FP16, 2^28", *casting, ([wide], torch.float16), 6 * LARGE
+    yield "Multicast, FP16 to FP32, 2^28", *casting, ([half], torch.float32), 6 * LARGE
+    for name, x in (("FP32", wide), ("FP16", half)):
+        yield f"Requantize, {name}, given scale, 2^28", *rounding, (x, SCALE), x.nbytes + LARGE
+        yield f"Requantize, {name}, measured scale, 2^28", *rounding, (x, None), 2 * x.nbytes + LARGE
+    yield "Requantize, FP16, measured scale, 2^22", *rounding, (half[:ACTIVATION].clone(), None), None
+    yield "Requantize, FP16, measured scale, 2^14", *rounding, (half[:SMALL].clone(), None), None
+    small = [each.clone() for each in wide[: 8 * SMALL].split(SMALL)]
+    yield "Multicast, FP32 to FP16, 8 of 2^14", *casting, (small, torch.float16), None
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sources", type=Path, default=SOURCES, help="another version of plugins/")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernels.so")
-        subprocess.run([find_nvcc(), *FLAGS, "-arch=native", SOURCES / "kernels.cu", "-o", path], check=True)
+        subprocess.run([find_nvcc(), *FLAGS, "-arch=native", given.sources / "kernels.cu", "-o", path], check=True)
         kernels = ctypes.CDLL(str(path))
-    scratch = torch.empty(1025, device="cuda")
-
-    def multicast(sources, targets):
-        casts = (
-            struct.pack("PPqii", a.data_ptr(), b.data_ptr(), a.numel(), FP32, FP16)
-            for a, b in zip(sources, targets, strict=True)
-        )
-        return launcher(kernels.trtamp_multicast, b"".join(casts), len(sources))
-
-    def requantize(x, y, out_scale):
-        pointers = x.data_ptr(), y.data_ptr(), scratch[1024:].data_ptr(), scratch.data_ptr()
-        return launcher(
-            kernels.trtamp_requantize, struct.pack("PPPPqiiff", *pointers, x.numel(), FP32, 0, 1, out_scale)
-        )
-
-    x = torch.randn(LARGE, device="cuda")
-    copy, halves, integers = (torch.empty_like(x, dtype=each) for each in (torch.float32, torch.float16, torch.int8))
-    print(torch.cuda.get_device_name())
-    copying = 8 * LARGE / seconds(lambda: copy.copy_(x), 10)
-    for name, work, traffic in (
-        ("Multicast", multicast([x], [halves]), 6),
-        ("Requantize, calibrated", requantize(x, integers, 0.05), 5),
-        ("Requantize, measured", requantize(x, integers, 0), 9),
-    ):
-        rate = traffic * LARGE / seconds(work, 10)
-        print(f"{name}: {rate / 1e9:.0f} GB/s, {rate / copying:.0%} of a copy's (target 90%)")
-
-    sources, targets = x[: 8 * SMALL].split(SMALL), halves[: 8 * SMALL].split(SMALL)
-    part = x[:ACTIVATION]
-    for name, ours, theirs in (
-        ("Multicast of 8 small tensors", multicast(sources, targets), lambda: [each.half() for each in sources]),
-        (
-            "Measured Requantize",
-            requantize(part, integers, 0),
-            lambda: (part / (part.abs().amax() / 127)).round_().clamp_(-128, 127).to(torch.int8),
-        ),
-    ):
-        mine, peer = seconds(ours, 200), seconds(theirs, 200)
-        print(f"{name}: {mine * 1e6:.1f} us, {peer / mine:.1f}x PyTorch's speed (target 2x)")
+    source, target = torch.randn(2, LARGE, device="cuda")
+    copying = 2 * source.nbytes / microseconds(lambda: target.copy_(source))
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. A copy moves {copying / 1e3:,.0f} GB/s.")
+    print("| Work and values | Time, us | Share of a copy's rate | PyTorch, us | torch.compile, us |")
+    print("|---|---|---|---|---|")
+    for title, ours, theirs, arguments, nbytes in cases():
+        torch.compiler.reset()
+        peers = [theirs] if given.no_compile else [theirs, torch.compile(theirs, dynamic=False)]
+        for mine, expected in zip(ours(kernels, *arguments), theirs(*arguments), strict=True):
+            # PyTorch multiplies by the reciprocal, so a tie may round the other way.
+            torch.testing.assert_close(mine, expected, rtol=0, atol=int(mine.dtype == torch.int8))
+        mine = microseconds(partial(ours, kernels, *arguments))
+        share = f"{nbytes / mine / copying:.0%}" if nbytes else "In the cache"
+        others = " | ".join(f"{microseconds(partial(each, *arguments)):,.1f}" for each in peers)
+        print(f"| {title} | {mine:,.1f} | {share} | {others} |", flush=True)
 
 
 if __name__ == "__main__":

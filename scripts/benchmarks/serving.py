@@ -4,6 +4,7 @@ The GPU part prints each target and whether it is met. Its models are those that
 """
 
 import argparse
+import math
 import os
 import statistics
 import tempfile
@@ -15,8 +16,12 @@ import numpy as np
 import onnx.parser
 
 import trtamp
+from trtamp.numerics import FP32
 from trtamp.options import BuildOptions
+from trtamp.runtime.gpu import open_gpu
+from trtamp.runtime.stream_slot import Port, StreamSlot
 from trtamp.runtime.targets import choose_target
+from trtamp.serving.io_spec import IoSpec, TensorSpec
 from trtamp.serving.timing import time_engine
 from trtamp.speed.gpus import estimated_for
 
@@ -90,6 +95,55 @@ def gpu_overhead(scratch):
     return verdict("at most half of TrtRunner's time", took["Engine"] <= OVERHEAD_TARGET * took["TrtRunner"])
 
 
+class Copying:
+    """Stands where an engine would in a stream slot, and copies its input to its output on the GPU."""
+
+    inputs, outputs = (Port("x", FP32),), (Port("y", FP32),)
+
+    def __init__(self, gpu):
+        self.driver = gpu.driver
+
+    def configure(self, profile, shapes, addresses, stream):
+        self.source, self.nbytes = addresses[0], math.prod(shapes[0]) * FP32.itemsize
+        return shapes
+
+    def bind(self, name, address):
+        self.target = address
+
+    def enqueue(self, stream):
+        self.driver.cuMemcpyDtoDAsync(self.target, self.source, self.nbytes, stream)
+        return {}
+
+    def close(self):
+        pass
+
+
+def transfers(shape):
+    """A call's checks and copies, from a host array to a new one. It needs no TensorRT."""
+    gpu, x = open_gpu(0), np.random.default_rng(0).random(shape, np.float32)
+    contract = IoSpec({"x": TensorSpec(FP32, shape)}, {}, ())
+    with gpu:
+        slots = {name: StreamSlot(gpu, Copying(gpu), name == "graph") for name in ("graph", "no graph")}
+        source, target, stream = gpu.cuda.mem_alloc(x.nbytes), gpu.cuda.mem_alloc(x.nbytes), gpu.cuda.Stream()
+
+        def plain():
+            gpu.cuda.memcpy_htod_async(source, x, stream)
+            gpu.cuda.memcpy_dtod_async(target, source, x.nbytes, stream)
+            gpu.cuda.memcpy_dtoh_async(y := np.empty_like(x), target, stream)
+            stream.synchronize()
+            return y
+
+        calls = {name: lambda slot=slot: slot.run(contract.accept({"x": x}))[0] for name, slot in slots.items()}
+        calls["pycuda alone"] = plain
+        if not all(np.array_equal(call(), x) for call in calls.values() for _ in range(5)):
+            raise SystemExit("A copy through the GPU differs from its source.")
+        show(f"{x.nbytes:,} bytes each way, {gpu.name}", microseconds(calls, min(2000, 2**28 // x.nbytes)), "us")
+        for each in slots.values():
+            each.close()
+        source.free()
+        target.free()
+
+
 def estimated(path, feed, target):
     shapes = {key: each.shape for key, each in feed.items()}
     gpu = estimated_for(BuildOptions(), target)[0].name
@@ -146,6 +200,8 @@ def engine_speeds(stem, scratch):
 
 def on_gpu(work, scratch):
     try:
+        for shape in ((BATCH, 32), (1, 3, 224, 224), (THROUGHPUT_BATCH, 3, 224, 224)):
+            transfers(shape)
         met = [gpu_overhead(scratch)]
     except trtamp.MachineError as error:
         print(f"Skipped the engine benchmarks: {error}")

@@ -11,7 +11,7 @@ import numpy as np
 import run
 from peer import IMAGE_MODELS, TEXT_MODELS
 
-TIMED_STEPS = 20
+WARM_UP_STEPS, TIMED_STEPS = 2, 20
 
 
 def accuracy(stem, minutes, extra):
@@ -30,17 +30,18 @@ def accuracy(stem, minutes, extra):
         yield title, found | {"int8 %": 100 * manifest["multiply_adds"]["int8"], "notes": manifest["notes"]}
 
 
-def samples_per_second(stem):
-    """Its evaluations, of 4 held-out samples each, are in the time."""
+def samples_per_second(stem, batch, steps):
+    """On a GPU if PyTorch has one. Its evaluations, of half a batch each, are in the time."""
     import trtamp
 
-    options = {"data": f"{stem}.calibration.npz", "tolerance": "none", "engine": False, "samples": 16}
-    stages = trtamp.Progress()
-    trtamp.finetune(f"{stem}.onnx", steps=TIMED_STEPS, placement="fused", progress=stages, **options)
-    return TIMED_STEPS * run.BATCH / stages.seconds["train"]
+    options = {"data": f"{stem}.calibration.npz", "tolerance": "none", "engine": False, "samples": 2 * batch}
+    for count in (WARM_UP_STEPS, steps):
+        stages = trtamp.Progress()
+        trtamp.finetune(f"{stem}.onnx", steps=count, batch_size=batch, placement="fused", progress=stages, **options)
+    return steps * batch / stages.seconds["train"]
 
 
-def peer_samples_per_second(name, stem):
+def peer_samples_per_second(name, stem, batch, steps):
     """ModelOpt's INT8 training of the original PyTorch model, distilling from a float copy as `finetune` does."""
     import copy
 
@@ -48,18 +49,20 @@ def peer_samples_per_second(name, stem):
     import timm
     import torch
 
-    images = torch.from_numpy(np.load(f"{stem}.calibration.npz")["image"][: run.BATCH])
-    teacher = timm.create_model(IMAGE_MODELS[name], pretrained=True).eval()
+    batch, steps, device = int(batch), int(steps), "cuda" if torch.cuda.is_available() else "cpu"
+    images = torch.from_numpy(np.load(f"{stem}.calibration.npz")["image"][:batch]).to(device)
+    teacher = timm.create_model(IMAGE_MODELS[name], pretrained=True).eval().to(device)
     student = mtq.quantize(copy.deepcopy(teacher), mtq.INT8_DEFAULT_CFG, lambda model: model(images))
     optimizer, ends = torch.optim.Adam(student.parameters(), 1e-6, fused=True), []
-    for _ in range(TIMED_STEPS + 2):
+    for _ in range(WARM_UP_STEPS + steps):
         with torch.no_grad():
             expected = teacher(images)
         optimizer.zero_grad()
-        torch.nn.functional.mse_loss(student(images), expected).backward()
+        (loss := torch.nn.functional.mse_loss(student(images), expected)).backward()
         optimizer.step()
+        loss.item()  # waits for the GPU
         ends.append(time.perf_counter())
-    return TIMED_STEPS * run.BATCH / (ends[-1] - ends[1])
+    return steps * batch / (ends[-1] - ends[WARM_UP_STEPS - 1])
 
 
 def export_with_norms(name, path):
@@ -87,10 +90,11 @@ def folding(name, stem, peer):
         yield title, min((run.timed(*command)[0] for _ in range(3)), key=lambda cost: cost["seconds"])
 
 
-def speed(name, stem, peer):
-    yield "trtamp finetune", {"samples/s": samples_per_second(stem)}
+def speed(name, stem, peer, batch, steps):
+    yield "trtamp finetune", {"samples/s": samples_per_second(stem, batch, steps)}
     if name in IMAGE_MODELS:
-        yield "ModelOpt on PyTorch", {"samples/s": float(in_peer(peer, "peer_samples_per_second", name, stem))}
+        rate = in_peer(peer, "peer_samples_per_second", name, stem, batch, steps)
+        yield "ModelOpt on PyTorch", {"samples/s": float(rate)}
 
 
 def main():
@@ -98,6 +102,8 @@ def main():
     parser.add_argument("what", choices=["accuracy", "speed", "folding"])
     parser.add_argument("model", choices=[*IMAGE_MODELS, *TEXT_MODELS], help="scripts/benchmark must have exported it")
     parser.add_argument("--minutes", default="10")
+    parser.add_argument("--timed-batch", type=int, default=run.BATCH, help="samples in each step of `speed`")
+    parser.add_argument("--timed-steps", type=int, default=TIMED_STEPS)
     parser.add_argument("--peer-python", help="a Python that has peer-requirements.txt; default: make one")
     parser.add_argument("--work", type=Path, default=run.ROOT / "build/benchmark", help="holds the exported models")
     given, extra = parser.parse_known_args()
@@ -107,9 +113,8 @@ def main():
     if given.what == "accuracy":
         rows = accuracy(stem, given.minutes, extra)
     else:
-        rows = {"speed": speed, "folding": folding}[given.what](
-            given.model, stem, given.peer_python or run.peer_environment()
-        )
+        common = given.model, stem, given.peer_python or run.peer_environment()
+        rows = speed(*common, given.timed_batch, given.timed_steps) if given.what == "speed" else folding(*common)
     for title, row in rows:
         cells = (f"{key} {value:.2f}" if isinstance(value, float) else f"{key} {value}" for key, value in row.items())
         print(f"{given.model}, {title}: {', '.join(cells)}", flush=True)

@@ -1,8 +1,6 @@
-"""Runs every GPU test and benchmark that this machine allows, goes on past what fails, and ends with one table.
+"""Runs every GPU test and benchmark that this machine allows, goes on past what fails, and ends with one table."""
 
-Arguments go to scripts/benchmarks/serving.py, such as --work FOLDER.
-"""
-
+import argparse
 import functools
 import importlib.util
 import os
@@ -18,6 +16,7 @@ PYTHON = sys.executable
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--target-processes", "application-only"]
 PYTEST = [PYTHON, "-m", "pytest", "-q", "-m", "gpu"]
 ENGINES = ("a GPU", "trtamp's dependencies", "pycuda", "cuda-bindings", "a TensorRT for this GPU")
+EXPORTED = "mobilenetv3 from scripts/benchmark"
 
 
 class Part(NamedTuple):
@@ -28,6 +27,11 @@ class Part(NamedTuple):
 
 
 def parts(arguments):
+    parser = argparse.ArgumentParser(prog="scripts/gpu_check", description=__doc__)
+    parser.add_argument("--work", type=Path, default=ROOT / "build/benchmark", help="scripts/benchmark's models")
+    work = parser.parse_args(arguments).work.resolve()
+    stem = work / "mobilenetv3"
+    CHECKS[EXPORTED] = Path(f"{stem}.onnx").exists
     tests = ("a GPU", "trtamp's dependencies", "pytest")
     questions = [
         Part(each, ENGINES, [PYTHON, "scripts/gpu/probes.py", each], 120)
@@ -41,13 +45,13 @@ def parts(arguments):
         *PYTEST,
         "tests/runtime/test_stream_slot.py",
         "-k",
-        "not 32_threads and not memory_back",
+        "not 32_threads and not memory_back and not other_libraries",
     ]
     return [
         Part("smoke run", ENGINES, [PYTHON, "scripts/gpu/probes.py", "smoke"], 120),
         *questions,
         Part("GPU tests", tests, PYTEST),
-        Part("serving benchmark", ENGINES[:4], [PYTHON, "scripts/benchmarks/serving.py", "--gpu", *arguments]),
+        Part("serving benchmark", ENGINES[:4], [PYTHON, "scripts/benchmarks/serving.py", "--gpu", "--work", work]),
         Part("sanitizer: streams", (*tests, *ENGINES[2:4], "compute-sanitizer"), [*SANITIZER, *streams]),
         *(
             Part(f"sanitizer: {tool}", (*tests, "nvcc", "compute-sanitizer"), [*SANITIZER, "--tool", tool, *kernels])
@@ -57,6 +61,16 @@ def parts(arguments):
             "kernel benchmark",
             (*tests[:2], "nvcc", "PyTorch with CUDA"),
             [PYTHON, "scripts/benchmarks/plugin_kernels.py"],
+        ),
+        Part(
+            "calibration benchmark",
+            (*tests[:2], "onnxruntime-gpu", EXPORTED),
+            [PYTHON, "scripts/gpu/calibration.py", f"{stem}.onnx", f"{stem}.calibration.npz"],
+        ),
+        Part(
+            "training benchmark",
+            (*tests[:2], "PyTorch with CUDA", "ModelOpt and timm", EXPORTED),
+            [PYTHON, "scripts/benchmarks/training.py", "speed", stem.name, "--work", work, "--peer-python", PYTHON],
         ),
     ]
 
@@ -76,6 +90,8 @@ CHECKS = {
     "pytest": lambda: all(map(importlib.util.find_spec, ("pytest", "hypothesis"))),
     "nvcc": lambda: holds("from trtamp.runtime.plugin_library import find_nvcc; assert find_nvcc()"),
     "compute-sanitizer": lambda: shutil.which("compute-sanitizer"),
+    "onnxruntime-gpu": lambda: holds("from trtamp.graph.ort_session import cuda_loads; assert cuda_loads()"),
+    "ModelOpt and timm": lambda: all(map(importlib.util.find_spec, ("modelopt", "timm"))),
     "PyTorch with CUDA": lambda: holds("import torch; assert torch.cuda.is_available()"),
 }
 

@@ -162,6 +162,27 @@ def test_it_lives_beside_pytorch(any_gpu, make):
             assert program.x == x.data_ptr() and np.array_equal(y, 2 * x.cpu().numpy())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["torch", "cupy", "jax.numpy"])
+def test_other_libraries_arrays_go_in_and_outputs_stay_on_the_gpu(name, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    pytest.importorskip("pycuda.driver")
+    library, gpu = pytest.importorskip(name), open_gpu(0)
+    with gpu:
+        slot = StreamSlot(gpu, program := Twice(gpu))
+    program.stream, kept = slot._stream.native, []
+
+    def on_gpu(x):
+        return slot.run(CONTRACT.accept({"x": x})._replace(device_outputs=True))[0]
+
+    for x in normal(CALLS_BEFORE_A_GRAPH + 3, 100_000):
+        theirs = library.from_dlpack(on_gpu(on_gpu(x)))
+        kept.append((x, theirs, on_gpu(theirs + 1)))
+    slot.close()
+    for x, theirs, last in kept:
+        assert theirs.tolist() == (4 * x).tolist() and np.array_equal(last.numpy(), 2 * (4 * x + 1))
+
+
 def test_32_threads_that_never_made_a_context_share_three_lanes(make):
     pool = Pool(make()[0] for _ in range(3))
 
