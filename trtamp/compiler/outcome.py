@@ -52,7 +52,7 @@ def shortfall(setup: Setup, choice: Choice, engine: EngineInfo | None) -> Tolera
         elif setup.request.max_size:
             context, advice = "Within --max-size", "Give a larger size"
         else:
-            context = "Even with every node that is not pinned in FP32"
+            context = "Even with FP32 for every node that is not pinned"
             advice = "Drop a pin or --io-type" if setup.request.pins or setup.options.io_type else "Check the model"
             if any(each.dtype == "float64" for each in setup.model.tensors().values()):
                 advice = "TensorRT runs FP64 in FP32. Move that arithmetic out of the model"
