@@ -4,6 +4,7 @@ import shlex
 import shutil
 import subprocess
 
+import detectors
 import kit
 import numpy as np
 import onnx
@@ -27,7 +28,7 @@ def result():
     return kit.convert(source, "int8", data=kit.noise(source), keep=["head"])
 
 
-def browse(html, script, tmp_path):
+def browse(html, script, tmp_path, *flags):
     """What `script` returns in the loaded page."""
     if not CHROMIUM:
         pytest.skip("needs Chromium")
@@ -39,6 +40,7 @@ def browse(html, script, tmp_path):
         CHROMIUM,
         *quiet.split(),
         *as_root,
+        *flags,
         f"--user-data-dir={tmp_path}/profile",
         "--dump-dom",
         (tmp_path / "page.html").as_uri(),
@@ -52,7 +54,7 @@ def test_it_opens_with_the_verdict_and_needs_nothing_else(result):
     html = page(result)
     assert re.search(r"<h1>[^<]*int8, within tolerance", html) and html.index("<h1>") < html.index("<table")
     assert not re.search(r"""<[^>]*\s(src|href)=["'](?!#)|url\(|@import""", html)
-    assert "pinned by --keep head" in html.partition("Why layers are wider")[2].partition("</table>")[0]
+    assert "pinned by --keep head" in html.partition("have a higher precision")[2].partition("</table>")[0]
 
 
 def test_the_curve_ends_at_the_outputs_error_and_each_quantized_tensor_is_drawn():
@@ -98,7 +100,7 @@ def test_names_stay_text_and_rows_can_be_searched_and_sorted(result, tmp_path):
         const found = [document.images.length, document.title.includes("owned"), names()];
         search.value = "INT8 conv"; search.dispatchEvent(new Event("input")); found.push(names());
         search.value = ""; search.dispatchEvent(new Event("input"));
-        table.tHead.rows[0].cells[5].firstChild.click(); found.push(names().split("-").slice(0, 3).join("-"));
+        table.tHead.rows[0].cells[4].firstChild.click(); found.push(names().split("-").slice(0, 3).join("-"));
         document.querySelector("a[data-find]").click(); found.push(names());
         return found.join(" ");"""
     size = len(HOSTILE)
@@ -129,3 +131,26 @@ def test_an_operator_that_the_runtime_expands_by_its_shapes_is_drawn():
         w=kit.normal(4, 1, 3),
     )
     assert "<title>conv/" in page(trtamp.compile(source, data={"x": kit.normal(8, 4, 8)}, engine=False))
+
+
+def test_a_detectors_outputs_share_a_line_and_its_sorted_boxes_are_not_drawn():
+    images = np.float32(detectors.pictures(16).transpose(0, 3, 1, 2)) / 255
+    result = kit.convert(detectors.yolo(), data=images, postprocess="nms")
+    (line,) = re.findall(r"((?:\w+, ){3}\w+): [\d.]+% of detections", result.summary())
+    assert sorted(line.split(", ")) == ["boxes", "classes", "count", "scores"]
+    drawn = re.findall(r"<circle[^>]*><title>([^:]+): ", page(result))
+    assert "body" in drawn and not [name for name in drawn if "Gather" in name]
+    assert re.search(r"<td>mean IoU of matched boxes<td>output0<td[^>]*>[\d.]+<td[^>]*>0.96<td[^>]*>met", page(result))
+
+
+def test_exact_nodes_lie_on_a_line_of_their_own():
+    source = kit.convnet()
+    html = page(kit.convert(source, data=kit.noise(source), keep=["stem"]))
+    (height,) = re.findall(r'd="M0 ([\d.]+)h\d+"/><text[^>]*>exact<', html)
+    assert re.findall(rf'<circle[^>]*cy="{height}"[^>]*><title>(\w+)', html)[0] == "stem"
+    assert not re.search(rf'<circle[^>]*cy="{height}"[^>]*><title>\w+: \d', html)
+
+
+def test_a_narrow_page_does_not_scroll_sideways(result, tmp_path):
+    script = "return [innerWidth < 600, document.documentElement.scrollWidth <= innerWidth];"
+    assert browse(page(result), script, tmp_path, "--window-size=500,800") == "true,true"

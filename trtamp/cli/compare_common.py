@@ -22,7 +22,7 @@ def pair_options(parser: ArgumentParser, candidate: str) -> None:
 
 
 def verdict_rows(verdict: Verification) -> list[tuple[str, str]]:
-    from trtamp.reporting.summary import output_rows
+    from trtamp.reporting.accuracy import output_rows
     from trtamp.reporting.text import counted
 
     outcome = "OUT OF TOLERANCE" if verdict.failures else "within tolerance"

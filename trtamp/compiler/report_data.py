@@ -35,7 +35,8 @@ def _error_by_node(setup: Setup, typed: Model, plan: Plan) -> dict[str, float]:
         return {}
     tracer = tracer_for(setup.model, plan, typed, [setup.data_split.validation.one()])
     pairing, exported = tracer.pairing, setup.model.exported()
-    names = list(pairing.twins)
+    reordered = _reordered(setup.model)
+    names = [name for name in pairing.twins if name not in reordered]
     heavy = [name for name in names if is_heavy(pairing.node(name)) or name in exported]
     names = heavy if len(names) > FEW_TENSORS and len(heavy) > FEW_TENSORS // 8 else names
     try:
@@ -43,6 +44,13 @@ def _error_by_node(setup: Setup, typed: Model, plan: Plan) -> dict[str, float]:
     except InputError:  # a drawing must not fail a compile
         return {}
     return {pairing.node(name).name: decibels(1.0, found[name]) for name in names if name in found}
+
+
+def _reordered(model: Model) -> set[str]:
+    """The tensors after a final selection by score. A near tie swaps their rows, so their SQNR means nothing."""
+    picked = model.downstream_of(("TopK", "NonMaxSuppression", "NonZero"))
+    is_final = not any(is_heavy(node) and node.outputs[0].name in picked for node in model.nodes())
+    return picked if is_final else set()
 
 
 def _quantized_tensors(

@@ -15,6 +15,7 @@ from trtamp.artifacts.verification import EXACT_DB
 
 WIDTH, HEIGHT = 1000, 180
 BAR_HEIGHT = 40
+_MOST_STEPS = 6  # between grid lines
 _OCTAVES_ABOVE = 1  # of room for a threshold above the peak
 
 
@@ -78,18 +79,27 @@ def bands(plan: Plan, weights: Mapping[str, float]) -> list[Band]:
     return found
 
 
-def curve(plan: Plan, errors: Mapping[str, float]) -> tuple[list[Point], list[tuple[float, int]]]:
-    """Points in line with the nodes' bands, and the height and level of each grid line. Exact values lie at the top."""
+def curve(plan: Plan, errors: Mapping[str, float]) -> tuple[list[Point], list[tuple[float, str]]]:
+    """Points in line with the nodes' bands, and the height and label of each grid line.
+
+    Exact values get a line of their own at the top, and those that are not finite one at the bottom.
+    """
     levels = [db for db in errors.values() if abs(db) < EXACT_DB] or [0.0]
-    step = 10 if max(levels) - min(levels) < 60 else 40
+    step = 10 * max(1, math.ceil((max(levels) - min(levels)) / (10 * _MOST_STEPS)))
     low, high = step * math.floor(min(levels) / step), step * (math.floor(max(levels) / step) + 1)
+    labels = {level: f"{level} dB" for level in range(low, high + 1, step)}
+    if any(db >= EXACT_DB for db in errors.values()):
+        labels[high := high + step] = "exact"
+    if any(db <= -EXACT_DB for db in errors.values()):
+        labels[low := low - step] = "inf/NaN"
 
     def height(db: float) -> float:
-        return round(HEIGHT * (high - min(max(db, low), high)) / (high - low), 1)
+        level = high if db >= EXACT_DB else low if db <= -EXACT_DB else db
+        return round(HEIGHT * (high - level) / (high - low), 1)
 
     points = [
         Point(round(WIDTH * (index + 0.5) / len(plan.nodes), 1), height(errors[name]), name, each.type, errors[name])
         for index, (name, each) in enumerate(plan.nodes.items())
         if name in errors
     ]
-    return points, [(height(level), level) for level in range(low, high + 1, step)]
+    return points, [(round(HEIGHT * (high - level) / (high - low), 1), label) for level, label in labels.items()]

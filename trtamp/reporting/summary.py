@@ -5,14 +5,15 @@ from __future__ import annotations
 from trtamp.artifacts.estimate import Estimate, Range
 from trtamp.artifacts.manifest import GpuCheck, Manifest
 from trtamp.artifacts.shapes import shape_text
-from trtamp.artifacts.verification import EXACT_DB, OutputErrors, Verification
+from trtamp.artifacts.verification import Verification
 from trtamp.numerics import PRECISIONS
+from trtamp.reporting.accuracy import check_rows, output_rows
 from trtamp.reporting.commands import polygraphy_line, trtexec_line
 from trtamp.reporting.pipeline_rows import pipeline_rows
-from trtamp.reporting.text import Row, counted, size_text
+from trtamp.reporting.text import Row, counted, percent, size_text
 from trtamp.runtime.targets import TITLES
 
-_MOST_OUTPUTS = 4
+_MOST_INPUTS = 4
 _ORIGINS = {
     "held-out": "{} kept out of calibration",
     "calibration": "{} also used for calibration",
@@ -27,17 +28,14 @@ def summary_rows(manifest: Manifest) -> list[Row]:
         ("Nodes", ", ".join(f"{n} {kind}" for kind, n in manifest.node_types.items())),
     ]
     if manifest.multiply_adds:
-        rows.append(("MACs", ", ".join(f"{share:.1%} {kind}" for kind, share in manifest.multiply_adds.items())))
+        rows.append(("MACs", ", ".join(f"{percent(share)} {kind}" for kind, share in manifest.multiply_adds.items())))
     if manifest.widened:
         rows.append(("Fallbacks", f"{counted(len(manifest.widened), 'node')}; plan.json has the reasons"))
     if manifest.verification:
         rows += [("Error", line) for line in output_rows(manifest.verification)]
-        rows += _check_rows(manifest.verification)
+        rows += check_rows(manifest.verification)
     rows += pipeline_rows(manifest.pipeline)
-    for profile in manifest.profiles:
-        spans = [f"{name}:{span}" for name, span in profile.items()]
-        more = f" and {len(spans) - _MOST_OUTPUTS} more" if len(spans) > _MOST_OUTPUTS else ""
-        rows += [("Shapes", " ".join(spans[:_MOST_OUTPUTS]) + more)] if spans else []
+    rows += profile_rows(manifest)
     for name, (least, _, most) in manifest.engine.shape_values.items() if manifest.engine else ():
         rows.append(("Shapes", f"{name} sets a shape, and may hold from {list(least)} to {list(most)}"))
     sizes = {"source weights": manifest.source.weight_bytes}
@@ -54,6 +52,15 @@ def summary_rows(manifest: Manifest) -> list[Row]:
     return rows + [("Note", note) for note in manifest.notes]
 
 
+def profile_rows(manifest: Manifest) -> list[Row]:
+    rows: list[Row] = []
+    for profile in manifest.profiles:
+        spans = [f"{name}:{span}" for name, span in profile.items()]
+        more = f" and {len(spans) - _MOST_INPUTS} more" if len(spans) > _MOST_INPUTS else ""
+        rows += [("Shapes", " ".join(spans[:_MOST_INPUTS]) + more)] if spans else []
+    return rows
+
+
 def estimate_rows(estimate: Estimate) -> list[Row]:
     def span(times: Range) -> str:
         return (
@@ -64,7 +71,7 @@ def estimate_rows(estimate: Estimate) -> list[Row]:
             else f"{times[0]:.0f} to {times[1]:.0f} ms"
         )
 
-    shapes = " ".join(dict.fromkeys(shape_text(each) for each in list(estimate.shapes.values())[:_MOST_OUTPUTS]))
+    shapes = " ".join(dict.fromkeys(shape_text(each) for each in list(estimate.shapes.values())[:_MOST_INPUTS]))
     text = f"{span(estimate.latency_ms)} on {estimate.gpu}" + f" at {shapes}" * bool(shapes)
     timed_beside = estimate.fp16_latency_ms[0] == estimate.fp16_latency_ms[1]
     if timed_beside if estimate.measured else abs(estimate.speedup - 1) >= 0.005:
@@ -77,35 +84,6 @@ def estimate_rows(estimate: Estimate) -> list[Row]:
         ("Measured" if estimate.measured else "Estimated", text),
         *(("Warning", each) for each in estimate.warnings),
     ]
-
-
-def ranked_outputs(verification: Verification) -> list[tuple[str, OutputErrors]]:
-    """Those that fail, then those that hold a task's answers, and among each the worst first."""
-    return sorted(
-        verification.outputs.items(), key=lambda item: (not item[1].failures, not item[1].tasks, -item[1].excess)
-    )
-
-
-def output_rows(verification: Verification) -> list[str]:
-    """The few that matter most."""
-    outputs = ranked_outputs(verification)
-    lines = [f"{name}: {error_text(errors)}" for name, errors in outputs[:_MOST_OUTPUTS]]
-    return lines + [f"and {len(outputs) - _MOST_OUTPUTS} more outputs"] * (len(outputs) > _MOST_OUTPUTS)
-
-
-def _check_rows(verification: Verification) -> list[Row]:
-    """Each output's task, and the check that came closest to failing."""
-    outputs = ranked_outputs(verification)
-    tasks = [f"{name}: {' and '.join(each.tasks) or 'values'}" for name, each in outputs[:_MOST_OUTPUTS]]
-    rows = [("Task", "; ".join(tasks))] * bool(tasks)
-    if verification.default_failures:
-        return [*rows, ("By default", f"it would fail: {verification.default_failures[0]}")]
-    measures = [(each.excess, name, each) for name, errors in outputs for each in errors.measures]
-    if verification.passed and measures and 0.01 < (closest := max(measures, key=lambda each: each[0]))[0] <= 1:
-        _, name, measure = closest
-        text = f"in {name!r}, {measure.name} is {measure.value:.4g} and must be at least {measure.floor:.4g}"
-        rows.append(("Closest check", text))
-    return rows
 
 
 def verdict(manifest: Manifest) -> str:
@@ -146,33 +124,6 @@ def _types_text(manifest: Manifest) -> str:
     if shares.get(asked, 0) >= 0.005:
         return f"{main} with {shares[asked]:.0%} in {asked}{why}"
     return f"{main} in place of {asked}{why}"
-
-
-def error_text(errors: OutputErrors) -> str:
-    if errors.broken:
-        return errors.broken
-    parts = []
-    if errors.kind not in ("integers", "detections") and errors.sqnr_db is not None:
-        parts += (
-            ["exact"]
-            if errors.sqnr_db == EXACT_DB
-            else [
-                f"SQNR {errors.sqnr_db:.1f} dB",
-                *([f"cosine {errors.cosine:.5f}"] if errors.cosine is not None else []),
-            ]
-        )
-    if errors.kind != "values" and errors.agreement is not None:
-        what = "detections matched" if errors.kind == "detections" else "answers unchanged"
-        parts.append(f"{errors.agreement:.1%} of {what} (at least {errors.agreement_at_least:.1%} at 95% confidence)")
-    if errors.score_kept is not None:
-        parts.append(
-            f"from the margins, {errors.expected_agreement:.1%} unchanged and {errors.score_kept:.1%} of the score kept"
-        )
-    if errors.perplexity_rise is not None:
-        parts.append(f"perplexity {errors.perplexity_rise:+.2%}")
-    if errors.top1:
-        parts.append(f"top-1 {errors.top1[0]:.1%} -> {errors.top1[1]:.1%}")
-    return ", ".join(parts) or "empty"
 
 
 def _simulated(verification: Verification | None) -> str:

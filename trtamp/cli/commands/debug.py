@@ -63,7 +63,7 @@ def _suspects(found: Diagnosis) -> str:
 
 
 def _cure(found: Diagnosis) -> str:
-    from trtamp.reporting.summary import output_rows
+    from trtamp.reporting.accuracy import output_rows
     from trtamp.reporting.text import counted
 
     if found.cure is None:
