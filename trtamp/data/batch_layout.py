@@ -22,12 +22,9 @@ _ELEMENTS_PER_TOKEN = 400  # what one integer costs once it is embedded
 
 
 def declared_text(variable: Variable) -> str:
-    dims = (
-        "any shape"
-        if variable.shape is None
-        else f"[{', '.join('?' if size is None else str(size) for size in variable.shape)}]"
-    )
-    return f"{variable.dtype} {dims}"
+    if variable.shape is None:
+        return f"{variable.dtype} any shape"
+    return f"{variable.dtype} [{', '.join('?' if size is None else str(size) for size in variable.shape)}]"
 
 
 def fits(shape: Sequence[int], declared: Sequence[int | str | None] | None) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtamp.data.batch_layout import Feed
 from trtamp.debugging.effective_weights import stored_values
@@ -187,8 +188,8 @@ def _finding(
     return "another computation", "it gives other values than the source's nodes do, by more than rounding explains"
 
 
-def _weight(tensor: object) -> np.ndarray | None:
-    return stored_values(tensor) if getattr(tensor, "dtype", None) in FLOAT_NAMES else None
+def _weight(tensor: gs.Tensor) -> np.ndarray | None:
+    return stored_values(tensor) if tensor.dtype in FLOAT_NAMES else None
 
 
 def _overflow(peak: float, read: dict[str, float], weights: list[np.ndarray]) -> str:

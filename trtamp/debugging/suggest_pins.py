@@ -1,4 +1,4 @@
-"""Finds few layers that bring a candidate within tolerance once they are wide, by trying it."""
+"""A greedy search for a small set of layers whose fallback brings a candidate within tolerance."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
 """Follows a candidate that has moved per-channel factors between layers, as equalization and SmoothQuant do.
 
 Its tensors then differ from FP32's with nothing wrong. So the same factors are folded into the reference, which any
-factors leave exact. A faulty weight looks like factors too, so each region hears three witnesses: the weights before
-it, the weights after it, and its biases.
+factors leave exact. A faulty weight looks like factors too, so each region's factors are estimated three ways: from
+the weights before it, from the weights after it, and from its biases.
 """
 
 from __future__ import annotations
@@ -29,9 +29,8 @@ def with_same_smoothing(reference: Model, candidate: Model) -> Model:
     for layer in weighted_layers(model).values():
         if layer.input.name not in regions and (region := find_region(layer, (), exported)):
             regions |= dict.fromkeys(region.tensors, region)
-    witnesses = _Witnesses(model, candidate, regions)
     constants: dict[tuple[Node, int], np.ndarray] = {}
-    for region, factors in witnesses.verdicts():
+    for region, factors in _FactorEstimator(model, candidate, regions).factors():
         constants |= folded(region, factors, constants)
     builder = Builder(model)
     for (node, slot), values in constants.items():
@@ -39,7 +38,7 @@ def with_same_smoothing(reference: Model, candidate: Model) -> Model:
     return model
 
 
-class _Witnesses:
+class _FactorEstimator:
     def __init__(self, model: Model, candidate: Model, regions: dict[str, Region]) -> None:
         self._regions, self._theirs = regions, {node.name: node for node in candidate.graph.nodes}
         self._names = {node.name for node in model.graph.nodes}
@@ -51,7 +50,7 @@ class _Witnesses:
                 self._parts[layer.input.name].append((region, window))
         self._place = {node: index for index, node in enumerate(model.graph.nodes)}
 
-    def verdicts(self) -> list[tuple[Region, np.ndarray]]:
+    def factors(self) -> list[tuple[Region, np.ndarray]]:
         """The regions whose factors are not all 1."""
         regions = list({id(each): each for each in self._regions.values() if each.sources}.values())
         backward: dict[int, np.ndarray] = {}
@@ -66,8 +65,8 @@ class _Witnesses:
             before = self._from_source(*sources[0], len(after), chosen)
             additive = [each for each in sources[1:] if each[1] == 2 or each[0].op in ("Add", "Sub")]
             bias = self._from_source(*additive[0], len(after), chosen) if additive else np.ones(len(after))
-            factors = _judged(before, after, bias)
-            if np.median(_gaps(factors, 1.0)) < _SAME:  # rounding makes a dead channel look rescaled to one witness
+            factors = _combined(before, after, bias)
+            if np.median(_gaps(factors, 1.0)) < _SAME:  # rounding makes a dead channel look rescaled in one estimate
                 factors = np.where(_gaps(before, after) < _SAME, factors, 1.0)
             if _distance(factors, 1.0) > _SAME:
                 chosen[id(region)] = factors
@@ -121,7 +120,7 @@ def _squares(layer: WeightedLayer, weight: np.ndarray) -> np.ndarray:
 
 
 def _root_ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
-    """NaN where the witness saw nothing."""
+    """NaN for a channel whose weights show no factor."""
     with np.errstate(all="ignore"):
         ratio = np.sqrt(above / below).ravel()
     ratio = np.where(np.isfinite(ratio) & (ratio > 0), ratio, np.nan)
@@ -138,14 +137,14 @@ def _distance(one: np.ndarray, other: np.ndarray | float) -> float:
     return float(np.minimum(_gaps(one, other), 1).mean())
 
 
-def _judged(before: np.ndarray, after: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """The weights before a region are the best witness, unless the other two agree against them."""
-    referee = np.where(np.isnan(bias), 1, bias)
-    lead = _distance(after, referee) - _distance(before, referee)
+def _combined(before: np.ndarray, after: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """The weights before a region give the best estimate, unless the other two agree against them."""
+    from_bias = np.where(np.isnan(bias), 1, bias)
+    lead = _distance(after, from_bias) - _distance(before, from_bias)
     if lead < -_SAME:
         before = np.where((_gaps(before, after) > _SAME) & ~np.isnan(after), after, before)
     elif lead < _SAME:
-        doubtful = (_gaps(before, after) > _CLEARLY_DIFFERENT) & (_gaps(after, referee) < _gaps(before, referee))
+        doubtful = (_gaps(before, after) > _CLEARLY_DIFFERENT) & (_gaps(after, from_bias) < _gaps(before, from_bias))
         before = np.where(doubtful, after, before)
     elif (common := before / after)[~np.isnan(common)].size:  # a fault further on has spoilt `after`
         after = after * np.nanmedian(common)
@@ -153,4 +152,4 @@ def _judged(before: np.ndarray, after: np.ndarray, bias: np.ndarray) -> np.ndarr
             (_gaps(after, bias) < _CLEARLY_DIFFERENT) & (_gaps(after, bias) < _gaps(before, bias) - _SAME), bias, before
         )
         after = np.where(np.isnan(bias), after, bias)
-    return np.where(np.isnan(before), np.where(np.isnan(after), referee, after), before)
+    return np.where(np.isnan(before), np.where(np.isnan(after), from_bias, after), before)

@@ -155,6 +155,6 @@ def _survey(model: Model, asked: Asked, options: CompileOptions, sets: Sequence[
     if samples is None:
         raise InputError(f"--postprocess {asked.kind} is fitted to what the model gives on some inputs. Give --data.")
     survey = Survey(model, [Reference.kept(model, samples.drawn(_SURVEYED), Progress())])
-    for output in (each for each in model.outputs if each.shape is None):
+    if output := next((each for each in model.outputs if each.shape is None), None):
         raise InputError(f"--postprocess needs the number of axes of {output.name!r}. Export the model with its shape.")
     return survey

@@ -57,7 +57,7 @@ def measure_need(reference: Model, sets: Sequence[Samples], progress: Progress) 
 
 
 def _needs(node: Node, values: dict[str, np.ndarray]) -> Iterable[Need]:
-    given = [values.get(each.name, getattr(each, "values", None)) for each in node.inputs]
+    given = [values.get(each.name, node.constant(slot)) for slot, each in enumerate(node.inputs)]
     boxes, scores, threshold = (
         np.asarray(given[0]),
         np.asarray(given[1]),
