@@ -312,9 +312,9 @@ class CompileOptions(BuildOptions, CompareOptions, CalibrateOptions):
     keep_op: PinSpecs = option((), PLAN, TYPES, "pin every node of this operator", "OP[=TYPE]", action="append")
     plan: PathLike | Plan | None = option(None, OTHER, TYPES, "replay a plan.json, edited or not", "FILE")
     level: str | None = option(None, PLAN, TYPES, "measured (default), classes, O0, OD, O1 or O2", "L")
-    promote: bool = option(True, PLAN, TYPES, "at O2, narrow a node even if an input is FP32")
+    promote: bool = option(True, PLAN, TYPES, "at O2, run a node in 16 bits even if an input is FP32")
     allow: Collection[str] = option(
-        (), PLAN, TYPES, "narrow this operator", "OP", parse=_commas, action="extend", spell=_joined
+        (), PLAN, TYPES, "run this operator in 16 bits", "OP", parse=_commas, action="extend", spell=_joined
     )
     deny: Collection[str] = option(
         (), CALIBRATION, TYPES, "keep this operator in FP32", "OP", parse=_commas, action="extend"
@@ -323,7 +323,7 @@ class CompileOptions(BuildOptions, CompareOptions, CalibrateOptions):
         None,
         PLAN,
         TYPES,
-        "replace the narrow list of level 'classes'",
+        "replace the 16-bit list of level 'classes'",
         "OP",
         parse=_commas,
         action="extend",

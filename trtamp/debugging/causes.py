@@ -182,7 +182,7 @@ def _finding(
     if kind and unquantized <= _ROUNDING_EXPLAINS[QUANTIZED[kind].bits]:
         return "weight rounding", f"its {kind} weights cause most of its error"
     if unquantized <= _NARROW_FLOATS_EXPLAIN:
-        return "rounding", "its narrow floats have too few bits for it"
+        return "rounding", "16-bit floats have too few bits for it"
     if kind or any(each.size > 1 for each in weights):
         return _wrong_weights(pairing, name, kind)
     return "another computation", "it gives other values than the source's nodes do, by more than rounding explains"

@@ -19,7 +19,7 @@ from trtamp.planning.policy import Policy
 _DENIED_AT_EVERY_LEVEL = {"Resize", "Upsample", "Scatter", "ScatterElements", "ScatterND"}
 _NORMALISATIONS = {"BatchNormalization", "LayerNormalization"}
 _REASONS = {
-    OpClass.LOW: "its operator is listed as narrow",
+    OpClass.LOW: "its operator is listed for 16 bits",
     OpClass.FP32: "its operator is listed as FP32",
     OpClass.WIDEST: "takes the widest type of its inputs",
     OpClass.NEUTRAL: "follows its input",

@@ -43,7 +43,7 @@ class MeasuredPolicy:
         free = {node: None for node in analysis.signatures if node not in wide and node not in forced}
         working = {node: None for node in free if not has(node, Trait.READS)}
         fixed_low = {node for node, decision in forced.items() if decision.computes_in == low}
-        wide |= dict.fromkeys(self._islands(working, fixed_low), "narrowing it would cost more in Casts than it saves")
+        wide |= dict.fromkeys(self._islands(working, fixed_low), "16 bits would cost more in Casts than they save")
         decisions: dict[Node, Decision] = {}
         for node in analysis.signatures:
             floored = self._masks.floored.get(node, ())
