@@ -246,7 +246,7 @@ class CompileOptions(BuildOptions, CompareOptions, CalibrateOptions):
         None,
         OTHER,
         None,
-        "the narrowest type allowed: fp32, fp16 (default), bf16, int8, fp8, w8a16, int4, or auto for the fastest",
+        "the narrowest type: fp32, fp16 (default), bf16, int8, fp8, w8a16, int4, nvfp4, or auto for the fastest",
         "TYPE",
         parse=str.lower,
     )

@@ -47,8 +47,9 @@ def estimate(
         product = earlier.gpu if earlier and capability_of(earlier.gpu) else None
         chosen = replace(chosen, gpu=product or manifest.build.gpus)
     backend = chosen.backend or (engine.backend if engine else manifest.build.backend if manifest else None)
-    spec, backend = gpu_spec(chosen.gpu), likely_backend(backend, parse_gpus(chosen.gpu))
+    backend = likely_backend(backend, parse_gpus(chosen.gpu))
     source = load_model(path)
+    spec = gpu_spec(chosen.gpu, types_in(source))
     given = parse_profiles(chosen.shapes, source.inputs)
     profile = (manifest.profiles[0] if manifest and manifest.profiles else {}) | (given[0] if given else {})
     model, _ = prepare_typed_graph(source, Context(sizes=size_ranges([profile], {})))

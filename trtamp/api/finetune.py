@@ -86,7 +86,8 @@ def _check(options: TrainOptions) -> None:
             "In finetune, --labels belong to --data and --eval-labels to --eval-data. With --eval-data give both or "
             "neither, and without it only --labels."
         )
-    Request.of(options.compiling)
+    if "nvfp4" in Request.of(options.compiling).types:
+        raise InputError("Training has no NVFP4. Use `trtamp compile --precision nvfp4`, or train for fp8.")
 
 
 class _Candidate(NamedTuple):

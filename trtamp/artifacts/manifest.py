@@ -52,6 +52,12 @@ class EngineLayer(Report):
     """The ONNX nodes that it does, or does a part of."""
     type: str | None = None
     """That of its first float operand."""
+    four_bit: bool = False
+    """It multiplies two FP4 operands."""
+
+    @property
+    def narrow_bits(self) -> int | None:
+        return 4 if self.four_bit else 8 if self.eight_bit else None
 
 
 class EngineInfo(Report):
@@ -62,7 +68,7 @@ class EngineInfo(Report):
     layers: tuple[EngineLayer, ...]
     """Those of the first profile. Empty where the builder did not describe them."""
     in_float_elsewhere: tuple[str, ...] = ()
-    """Nodes that are 8-bit in the first profile, and not in every other."""
+    """Nodes that are quantized in the first profile, and not in every other."""
     version_compatible: bool = False
     """Later releases of the same major version load it too."""
     hardware_compatible: bool = False

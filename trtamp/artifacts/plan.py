@@ -36,6 +36,7 @@ class Quantizer(Record):
     axis: Slot | None = None
     """For a weight: the axis that has one scale per index, or per block."""
     block: Annotated[int, Field(gt=0)] | None = None
+    """For an activation: each block of its last axis has a scale from its own peak, and `scale` is the largest."""
     format: Precision | None = None
     """None: the node's own type."""
     per_token: bool = False

@@ -44,7 +44,15 @@ def inspection_text(facts: dict[str, Any], nodes: bool, layers: bool) -> str:
         parts.append(as_table(["Node", "Operator", "Type", "Outputs", "Reason"], table))
     if layers:
         built = (facts.get("manifest", {}).get("engine") or {}).get("layers", ())
-        table = [[each["name"], each["kind"], "yes" * each["eight_bit"], ", ".join(each["nodes"])] for each in built]
+        table = [
+            [
+                each["name"],
+                each["kind"],
+                "FP4" if each.get("four_bit") else "yes" * each["eight_bit"],
+                ", ".join(each["nodes"]),
+            ]
+            for each in built
+        ]
         parts.append(
             as_table(["Layer", "Kind", "8-bit", "Nodes"], table)
             if built

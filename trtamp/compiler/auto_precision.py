@@ -13,7 +13,7 @@ from trtamp.compiler.request import Request
 from trtamp.errors import MachineError
 from trtamp.files import PathLike
 from trtamp.graph.load import ModelSource, load_model
-from trtamp.numerics import CALIBRATED, FORMATS, PRECISIONS
+from trtamp.numerics import EIGHT_BIT, FORMATS, PRECISIONS
 from trtamp.options import CompileOptions, command_line
 from trtamp.pipeline.assembly import Assembly
 from trtamp.progress import Progress
@@ -41,7 +41,7 @@ def compile_fastest(
     read = replace(options, data=data, eval_data=held)
     candidates = [replace(read, precision="fp16", calibrator=None, percentile=None)]
     if options.data is not None or options.calibration is not None:
-        kinds = (name for name in PRECISIONS if name in CALIBRATED and capability >= FORMATS[name].capability)
+        kinds = (name for name in PRECISIONS if name in EIGHT_BIT and capability >= FORMATS[name].capability)
         candidates += [replace(read, precision=kind) for kind in kinds]
     best = pick_fastest([compile_model(origin, each, progress, output) for each in candidates], timed)
     return best.described(command=command_line("compile", origin, options))

@@ -154,7 +154,7 @@ def _plan_notes(setup: Setup, attempt: Attempt, shares: Mapping[str, float]) -> 
     ]
     if unconfirmed := run_in_float(plan, attempt.built.engine):
         notes.append(
-            f"TensorRT runs {listed(unconfirmed)} in float despite its quantizers, so that is not counted as 8-bit."
+            f"TensorRT runs {listed(unconfirmed)} in float despite its quantizers, so that is not counted as quantized."
         )
     return notes
 

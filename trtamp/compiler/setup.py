@@ -155,7 +155,7 @@ def set_up(origin: ModelSource, request: Request, progress: Progress) -> Setup:
     values = shape_values(source, data_split.real)
     job = BuildJob(target, profiles, values) if target else None
     refuse_early(model, context.rewritten, job, options, progress)
-    workload, speedups = Workload(*estimated_for(options, target), profiles, values), context.speedups
+    workload, speedups = Workload(*estimated_for(options, target, types), profiles, values), context.speedups
     with progress.stage("plan"):
         if not (replay or typed):
             model, speedups = with_less_work(model, request, workload, stored.scales if stored else None)
@@ -227,7 +227,7 @@ def _loaded(
     needs_scales = not (replay or request.dynamic or has_quantizers(source) or CALIBRATED.isdisjoint(types))
     if needs_scales and options.data is None and stored is None:
         raise InputError(
-            "8-bit scales come only from real inputs. Give --data with a few hundred samples, or a stored "
+            "Activations' scales come only from real inputs. Give --data with a few hundred samples, or a stored "
             "--calibration, or use --calibrator dynamic."
         )
     request.policy.check({node.kind for node in source.nodes()})

@@ -16,7 +16,7 @@ from trtamp.data.profiles import is_dynamic
 from trtamp.graph.concrete_shapes import ConcreteShapes, concrete_shapes
 from trtamp.graph.model import KEEP_MARK, Model, producer
 from trtamp.graph.type_counts import has_quantizers
-from trtamp.numerics import EIGHT_BIT
+from trtamp.numerics import CALIBRATED
 from trtamp.passes.context import Context
 from trtamp.passes.speedups import SPEEDUPS
 from trtamp.planning.qdq.assign import QdqAssigner
@@ -78,13 +78,11 @@ def with_less_work(
     def time_of(graph: Model) -> float:
         sites, pricing = Sites(graph, precision, "fused"), workload.pricing(graph)
         formats = proposed_formats(sites)
-        return pricing.total_ms(
-            formats | unquantized(formats, pricing.losing(formats, quantized_groups(sites, formats)))
-        )
+        return pricing.total_ms(formats | unquantized(formats, _losing(sites, formats, pricing)))
 
     kept = []
     for name, speedup in SPEEDUPS.items():
-        if speedup.only_in_eight_bits and precision not in EIGHT_BIT:
+        if speedup.only_in_eight_bits and precision not in CALIBRATED:
             continue
         if not speedup.rewrite(changed := model.copy(), Context(request.types, spare)):
             continue
@@ -109,9 +107,16 @@ def fastest_sites(sites: Sites, workload: Workload, pricing: Pricing, request: R
     if sites.precision in request.shares:  # --require outranks the estimate
         return sites
     formats = proposed_formats(sites)
-    reason = f"it would be no faster in {sites.precision} on {pricing.gpu.name}, by estimate"
-    lost = pricing.losing(formats, quantized_groups(sites, formats))
+    kind = "fp8" if sites.precision == "nvfp4" else sites.precision
+    reason = f"it would be no faster in {kind} on {pricing.gpu.name}, by estimate"
+    lost = _losing(sites, formats, pricing)
     return replace(sites, unprofitable={**dict.fromkeys(lost, reason), **sites.unprofitable}) if lost else sites
+
+
+def _losing(sites: Sites, formats: Formats, pricing: Pricing) -> set[str]:
+    """FP4 is exempt. It is asked for to save memory too, and no timing of it stands behind the estimate."""
+    groups = [each for each in quantized_groups(sites, formats) if formats[each[0]].multiplies_in != "nvfp4"]
+    return pricing.losing(formats, groups)
 
 
 def quantized_groups(sites: Sites, formats: Formats) -> list[list[str]]:

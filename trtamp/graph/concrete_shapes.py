@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from trtamp.graph.fp4_ops import FP4_QUANTIZE, scales_shape
 from trtamp.graph.model import Model, Node, Variable
 from trtamp.graph.one_node import output_shapes, output_values
 from trtamp.graph.op_table import Trait, has
@@ -119,6 +120,8 @@ class _Walker:
         return self._seen[key]
 
     def _inferred(self, node: Node, inputs: list[gs.Tensor]) -> list[tuple[int, ...] | None]:
+        if node.kind == FP4_QUANTIZE:
+            return [shape := self.found.of[inputs[0].name], tuple(scales_shape(node, shape) or ())]
         try:
             if not node.is_custom:
                 return output_shapes(node, inputs, self._opset)

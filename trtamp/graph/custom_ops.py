@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from trtamp.errors import InputError
+from trtamp.graph.fp4_ops import FP4_QUANTIZE, spell_out_fp4
 from trtamp.graph.importer import read_type
 from trtamp.graph.model import Builder, Model
 from trtamp.graph.ort_session import CustomOperatorError, Session
@@ -30,7 +31,7 @@ def spell_out_erfc(model: Model) -> None:
 
 def examine_custom_operators(model: Model) -> frozenset[str]:
     """Type the outputs of those that it has. Returns those that it lacks."""
-    if not any(node.is_custom for node in model.nodes()):
+    if not any(node.is_custom and node.kind != FP4_QUANTIZE for node in model.nodes()):
         return frozenset()
     made = (each for node in model.graph.nodes if node.is_custom for each in node.outputs)
     untyped = {each.name: each for each in made if each.name and each.dtype is None}
@@ -38,6 +39,7 @@ def examine_custom_operators(model: Model) -> frozenset[str]:
     while True:  # it names one missing operator at a time
         probe = model.copy()
         expand_plugin_nodes(probe)
+        spell_out_fp4(probe)
         lost = probe.downstream_of(opaque)
         custom = (each for node in probe.graph.nodes if node.is_custom or node.bodies for each in node.outputs)
         probe.graph.outputs = [each for each in custom if each.name and each.name not in lost]

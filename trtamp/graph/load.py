@@ -17,6 +17,7 @@ from trtamp.errors import InputError, TrtampError, one_line
 from trtamp.files import HUB, PathLike, digest_of, native_path, reading
 from trtamp.graph.custom_ops import examine_custom_operators, spell_out_erfc
 from trtamp.graph.external_data import WeightReader
+from trtamp.graph.fp4_ops import type_fp4_nodes
 from trtamp.graph.hub import find_model
 from trtamp.graph.importer import import_model
 from trtamp.graph.limits import TOO_DEEP, check_tensor_sizes
@@ -45,6 +46,7 @@ def load_model(source: ModelSource, libraries: Iterable[PathLike] = ()) -> Model
             )
         model = replace(model, digest=digest, libraries=tuple(map(native_path, libraries)))
         spell_out_erfc(model)
+        type_fp4_nodes(model)
         type_plugin_nodes(model)
         model = replace(model, opaque=examine_custom_operators(model))
         infer_types(model)

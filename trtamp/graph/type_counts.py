@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trtamp.graph.model import Model, Node, producer
 from trtamp.graph.op_table import is_heavy
-from trtamp.numerics import EIGHT_BIT, FLOAT_NAMES, FORMATS, FP16, PRECISIONS, QUANTIZED, QUANTIZED_NAMES, Precision
+from trtamp.numerics import CALIBRATED, FLOAT_NAMES, FORMATS, FP16, PRECISIONS, QUANTIZED, QUANTIZED_NAMES, Precision
 
 Census = dict[str, dict[str, int]]
 
@@ -89,4 +89,4 @@ def census_by_graph(model: Model) -> dict[str, Census]:
 
 def may_sum_in_fp16(node: Node) -> bool:
     """Whether TensorRT is free to keep the node's running sums in FP16. Fused attention does."""
-    return node.kind in SUMMING and node.inputs[0].dtype == FP16 and quantized_type(node) not in EIGHT_BIT
+    return node.kind in SUMMING and node.inputs[0].dtype == FP16 and quantized_type(node) not in CALIBRATED

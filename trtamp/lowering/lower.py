@@ -8,12 +8,14 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtamp.artifacts.plan import Decision, Plan
+from trtamp.graph.fp4_ops import import_fp4_domain
 from trtamp.graph.model import Builder, Model, Node, producer
 from trtamp.graph.plugin_ops import address_plugin_nodes, expand_plugin_nodes
 from trtamp.graph.split_scales import split_weight_scales
 from trtamp.graph.type_constraints import signature_of
 from trtamp.lowering.block_scales import narrow_block_scales
 from trtamp.lowering.epilogues import add_extras
+from trtamp.lowering.fp4_rows import as_rows
 from trtamp.lowering.multicasts import join_casts
 from trtamp.lowering.sums import widen_sums
 from trtamp.lowering.tables import share_tied_tables, split_table_scales
@@ -30,7 +32,7 @@ def lower(source: Model, plan: Plan) -> Model:
     builder = Builder(model)
     refined = _apply_edits(model, plan, builder)
     extras = add_extras(model, plan, builder)
-    decisions = plan.nodes | extras.decisions
+    decisions = plan.nodes | extras.decisions | as_rows(model, plan, builder)
     tensors = {name: tensor for name, tensor in model.tensors().items() if tensor.dtype in FLOAT_NAMES}
     interface = {each.name: Form(plan.io_type) for each in (*model.inputs, *model.outputs) if plan.io_type}
     made = {name: form_of(tensor) for name, tensor in tensors.items()}
@@ -74,6 +76,7 @@ def lower(source: Model, plan: Plan) -> Model:
         following = (each for node in graph.nodes for each in (node, *inserted.get(id(node), ())))
         graph.nodes = [*inserted.get(id(graph), ()), *following]
     narrow_block_scales(model, builder)
+    import_fp4_domain(model)
     if wide := {name for name, each in plan.nodes.items() if each.fp32_sums}:
         widen_sums(model, wide)
     if plan.plugins:

@@ -10,9 +10,10 @@ import onnx_graphsurgeon as gs
 from trtamp import numerics
 from trtamp.artifacts.plan import Quantizer
 from trtamp.graph.edit import like
+from trtamp.graph.fp4_ops import quantized_to_fp4
 from trtamp.graph.model import Builder, Variable
 from trtamp.graph.plugin_ops import DOMAIN
-from trtamp.numerics import BF16_MAX, DTYPES, FLOAT_NAMES, FP32, MASK_FLOOR, FloatType, Format
+from trtamp.numerics import BF16_MAX, DTYPES, FLOAT_NAMES, FP32, MASK_FLOOR, NVFP4, FloatType, Format
 
 _LARGEST_FP16_SHIFT = 14
 _LEAST_PEAK = 2.0**-14  # a row of zeros must not divide by zero
@@ -94,6 +95,11 @@ class Variants:
         if form.quantizer and form.quantizer.scale is None:
             parameters = builder.int8_parameters(self._name, np.asarray(_UNIT_STEP, form.dtype))
             return builder.add("DequantizeLinear", [self._requantized(form.type)[0], *parameters], result)
+        if form.quantizer and form.through == NVFP4:
+            top = numerics.tensor_scale(float(np.asarray(form.quantizer.scale)))
+            values, scales = quantized_to_fp4(self.get(Form(form.type, refined=form.refined)), top, builder)
+            inputs = [values, self._block_scales(scales, top, form)]
+            return builder.add("DequantizeLinear", inputs, result, axis=-1, block_size=form.quantizer.block)
         if form.quantizer and form.through:
             scale, zero = self._scale(numerics.stored_scale(np.asarray(form.quantizer.scale), form.dtype), form.through)
             floats = self.get(Form(form.type, refined=form.refined))
@@ -146,13 +152,18 @@ class Variants:
             wanted = form.quantizer.scale if refined.scales is None else refined.scales
             if wanted is None:
                 wanted = numerics.weight_scales(values, form.through, axis, block)
-            scales = numerics.stored_scale(np.asarray(wanted), form.dtype)
+            if form.through == NVFP4:
+                stored, top = numerics.split_block_scales(np.asarray(wanted))
+                scales = numerics.dequantize(stored, top)
+                parameters = [self._block_scales(builder.constant(f"{self._name}/block_scales", stored), top, form)]
+            else:
+                scales = numerics.stored_scale(np.asarray(wanted), form.dtype)
+                parameters = list(self._scale(scales, form.through))[: 1 if block else 2]
             if refined.integers is None:
                 integers = numerics.quantize(values, numerics.along(scales, axis, values.ndim, block), form.through)
             else:  # NumPy's files hold only its own types
                 integers = refined.integers.view(form.through.dtype)
-            scale, zero = self._scale(scales, form.through)
-            inputs = [builder.constant(f"{self._name}/quantized", integers), scale, *([] if block else [zero])]
+            inputs = [builder.constant(f"{self._name}/quantized", integers), *parameters]
             attrs = {name: value for name, value in (("axis", axis), ("block_size", block)) if value is not None}
             return builder.add("DequantizeLinear", inputs, self._variable(form.label, form.dtype), **attrs)
         if form.shift:
@@ -167,6 +178,12 @@ class Variants:
         # With no zero point, ONNX means uint8 and TensorRT means int8.
         zero = self._builder.constant(f"{self._name}/zero_point", np.zeros(scales.shape, through.dtype))
         return self._builder.constant(f"{self._name}/scale", scales), zero
+
+    def _block_scales(self, stored: gs.Tensor, top: float, form: Form) -> Variable:
+        """TensorRT gives the FP8 scales to its FP4 gemm as they are, and `top` goes into that gemm's FP32 alpha."""
+        unit = self._builder.constant(f"{self._name}/scale", numerics.stored_scale(top, form.dtype))
+        result = self._builder.variable(f"{self._name}/scales", form.dtype, stored.shape and list(stored.shape))
+        return self._builder.add("DequantizeLinear", [stored, unit], result)
 
     def _times(self, tensor: gs.Tensor, exponent: int, result: Variable) -> Variable:
         factor = self._builder.constant(f"{self._name}/factor", np.asarray(2.0**exponent, result.dtype))

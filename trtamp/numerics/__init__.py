@@ -19,6 +19,7 @@ from trtamp.numerics.formats import (
     MASK_FLOOR,
     MASKED,
     NARROW,
+    NVFP4,
     OLDEST_OPSET,
     OPSET_WITH_16_BIT_SCALES,
     PRECISIONS,
@@ -37,6 +38,7 @@ from trtamp.numerics.formats import (
     stored_scale,
     weight_scales,
 )
+from trtamp.numerics.fp4 import FP4_BLOCK, nearest_fp4, split_block_scales, tensor_scale, through_fp4
 from trtamp.numerics.integer import average_pool, conv, dequantize_uint8, flatten, gemm, max_pool, quantize_uint8
 from trtamp.numerics.operators import ROUNDINGS, multicast, multicast_type, requantize
 
@@ -48,6 +50,7 @@ __all__ = [
     "EIGHT_BIT",
     "FLOAT_NAMES",
     "FORMATS",
+    "FP4_BLOCK",
     "FP8",
     "FP16",
     "FP16_MAX",
@@ -59,6 +62,7 @@ __all__ = [
     "MASKED",
     "MASK_FLOOR",
     "NARROW",
+    "NVFP4",
     "OLDEST_OPSET",
     "OPSET_WITH_16_BIT_SCALES",
     "PRECISIONS",
@@ -80,11 +84,15 @@ __all__ = [
     "max_pool",
     "multicast",
     "multicast_type",
+    "nearest_fp4",
     "peaks",
     "quantize",
     "quantize_uint8",
     "requantize",
     "scale_for",
+    "split_block_scales",
     "stored_scale",
+    "tensor_scale",
+    "through_fp4",
     "weight_scales",
 ]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 FloatType = Literal["fp32", "fp16", "bf16"]
-Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8", "w8a16", "int4"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8", "w8a16", "int4", "nvfp4"]
 
 FP32, FP16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 FP16_MAX = 65504.0
@@ -38,6 +38,8 @@ class Format(NamedTuple):
     """If any, a weight has a scale for each block of its inputs. The first size that divides them is used."""
     cnn_kernels: bool = False
     """TensorRT also has it for pools, residual Adds, depthwise Convs and RGB stems."""
+    wider: Precision | None = None
+    """For a 4-bit format: the 8-bit one that a layer takes where it cannot have this one."""
 
     @property
     def is_floating(self) -> bool:
@@ -61,7 +63,18 @@ FORMATS: dict[Precision, Format] = {
     "fp8": Format(np.dtype(ml_dtypes.float8_e4m3fn), -448, 448, capability=89, opset=19, best_opset=19),
     "w8a16": Format(np.dtype(np.int8), -128, INT8_MAX, capability=70, best_opset=19, weights_only=True),
     "int4": Format(
-        np.dtype(ml_dtypes.int4), -8, 7, capability=80, opset=21, best_opset=21, weights_only=True, blocks=(64, 32, 16)
+        np.dtype(ml_dtypes.int4),
+        -8,
+        7,
+        capability=80,
+        opset=21,
+        best_opset=21,
+        weights_only=True,
+        blocks=(64, 32, 16),
+        wider="w8a16",
+    ),
+    "nvfp4": Format(
+        np.dtype(ml_dtypes.float4_e2m1fn), -6, 6, capability=120, opset=23, best_opset=23, blocks=(16,), wider="fp8"
     ),
 }
 
@@ -74,7 +87,7 @@ QUANTIZED_NAMES: dict[Any, Precision] = {FORMATS[name].dtype: name for name in P
 CALIBRATED = frozenset(name for name, each in QUANTIZED.items() if not each.weights_only)
 """The formats that quantize activations too, and so need their scales."""
 EIGHT_BIT = frozenset(name for name in CALIBRATED if QUANTIZED[name].bits == 8)
-INT8, FP8, INT4 = FORMATS["int8"], FORMATS["fp8"], FORMATS["int4"]
+INT8, FP8, INT4, NVFP4 = FORMATS["int8"], FORMATS["fp8"], FORMATS["int4"], FORMATS["nvfp4"]
 
 MASKED = -1e8
 """Below this a value is a mask's fill, for which any large negative number will do."""
@@ -113,6 +126,8 @@ def weight_scales(weight: np.ndarray, to: Format, axis: int | None, block: int |
     if axis is None or block is None:
         return peaks(weight, axis) / to.limit
     blocks = amp_cast(weight, FP32).reshape(*weight.shape[:axis], -1, block, *weight.shape[axis + 1 :])
+    if to.is_floating:
+        return np.abs(blocks).max(axis + 1) / to.limit
     # With so few levels, half a step of clipping pays for itself.
     return np.maximum(blocks.max(axis + 1) / (to.limit + 0.5), blocks.min(axis + 1) / (to.least - 0.5))
 

@@ -16,7 +16,7 @@ import onnx_graphsurgeon as gs
 from trtamp.graph.model import ROUNDING_MARK, Builder, Model, Node, Variable, producer
 from trtamp.graph.op_table import Trait, has
 from trtamp.graph.shape_inference import infer_types
-from trtamp.numerics import FP32, INT8
+from trtamp.numerics import FP32, INT8, NVFP4
 from trtamp.passes.context import Context
 
 # The slots of each operand that is followed by its scale and zero point, and the slot of the result's scale.
@@ -55,13 +55,14 @@ class _Rewriter:
     def rewritten(self, node: Node) -> list[Node]:
         """The nodes that take its place."""
         first = producer(node.inputs[0]) if node.inputs else None
+        is_fp4 = any(each.dtype == NVFP4.dtype for each in node.inputs)
         if node.op in _QLINEAR and node.domain in (None, "com.microsoft") and not node.attrs.get("channels_last"):
             return self._linear(node)
         if node.kind == "DynamicQuantizeLinear":
             return self._dynamic(node)
         if node.kind in ("MatMulInteger", "ConvInteger"):
             return self._product(node)
-        if node.kind == "DequantizeLinear" and isinstance(node.inputs[1], gs.Variable):
+        if node.kind == "DequantizeLinear" and isinstance(node.inputs[1], gs.Variable) and not is_fp4:
             return self._measured_scale(node)
         if node.kind == "DequantizeLinear" and first and first.kind == "Gather" and first.constant(0) is not None:
             return self._embedding(node, first)

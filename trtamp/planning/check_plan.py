@@ -9,8 +9,9 @@ from trtamp.errors import InputError, listed, suggestion
 from trtamp.graph.model import Node
 from trtamp.graph.type_counts import quantized_type
 from trtamp.graph.weighted_layer import as_layer
-from trtamp.numerics import FLOAT_NAMES, FORMATS, OPSET_WITH_16_BIT_SCALES, QUANTIZED
+from trtamp.numerics import FLOAT_NAMES, FORMATS, FP4_BLOCK, OPSET_WITH_16_BIT_SCALES, QUANTIZED
 from trtamp.planning.analysis import GraphAnalysis
+from trtamp.planning.qdq.sites import why_unfit
 
 
 def check_plan(plan: Plan, analysis: GraphAnalysis) -> None:
@@ -67,6 +68,13 @@ def _problem(node: Node, decision: Decision, analysis: GraphAnalysis) -> str | N
             return f"its quantizers are for another type; compile with data and --keep NAME={kind} to get them"
         if analysis.model.opset < to.opset:
             return f"opset {analysis.model.opset} lacks {kind}"
+    if decision.quantizers and "nvfp4" in (decision.type, *(each.format for each in decision.quantizers)):
+        if unfit := why_unfit(layer := as_layer(node), "nvfp4"):
+            return unfit
+        found = {(each.input, each.axis, each.block, decision.format_at(each.input)) for each in decision.quantizers}
+        wanted = {(0, None, FP4_BLOCK, "nvfp4"), (1, layer and 1 - layer.output_axis, FP4_BLOCK, "nvfp4")}
+        if found != wanted or decision.type != "nvfp4" or any(each.per_token for each in decision.quantizers):
+            return f"NVFP4 is for both of its inputs, in blocks of {FP4_BLOCK} along the axis that is summed"
     if not decision.quantizers:
         return f"it has no quantizers; compile with data and --keep NAME={decision.type} to get them"
     if decision.float_type != "fp32" and analysis.model.opset < OPSET_WITH_16_BIT_SCALES:

@@ -69,6 +69,8 @@ class Config:
                 f"Training runs float operators between quantizers, so precision_mode is 'SIM_QNN', not "
                 f"{self.precision_mode!r}. The exported engine is the form that uses integers where it can."
             )
+        if self.dtype == "nvfp4":
+            raise InputError("Training has no NVFP4. Use `trtamp compile --precision nvfp4`, or train for fp8.")
         if self.zero_point:
             raise InputError("TensorRT takes no zero points. Leave zero_point off.")
         if not 0 < self.learning_rate_scale < float("inf"):

@@ -88,12 +88,12 @@ def _by_range(profile: Profile) -> dict[ShapeRange, list[str]]:
 def _node_rows(manifest: Manifest, plan: Plan, figures: Figures) -> list[NodeRow]:
     layers = manifest.engine.layers if manifest.engine else ()
     built: dict[str, str] = {}
-    for layer in sorted(layers, key=lambda each: (each.eight_bit, each.kind != "kgen")):  # the one that multiplies wins
+    for layer in sorted(layers, key=lambda each: (bool(each.narrow_bits), each.kind != "kgen")):  # a gemm wins
         # A generated kernel may hold several types, and the log shows only those at its edges.
         text = (
             "fused kernel"
             if layer.kind == "kgen"
-            else f"{'8-bit' if layer.eight_bit else layer.type or ''} {layer.kind}"
+            else f"{f'{layer.narrow_bits}-bit' if layer.narrow_bits else layer.type or ''} {layer.kind}"
         )
         built |= dict.fromkeys(layer.nodes, text.replace("correlation", "conv").strip())
     in_float, total = set(run_in_float(plan, manifest.engine)), sum(figures.macs.values()) or 1

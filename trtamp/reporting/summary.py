@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from trtamp.artifacts.estimate import Estimate, Range
 from trtamp.artifacts.manifest import GpuCheck, Manifest
 from trtamp.artifacts.shapes import shape_text
@@ -76,7 +78,7 @@ def estimate_rows(estimate: Estimate) -> list[Row]:
     timed_beside = estimate.fp16_latency_ms[0] == estimate.fp16_latency_ms[1]
     if timed_beside if estimate.measured else abs(estimate.speedup - 1) >= 0.005:
         text += f", {estimate.speedup:.2f}x the speed of FP16 ({span(estimate.fp16_latency_ms)})"
-        text += f", or {estimate.least_speedup:.2f}x if no 8-bit epilogue fuses" * (
+        text += f", or {estimate.least_speedup:.2f}x if no quantized epilogue fuses" * (
             estimate.least_speedup < 0.95 * estimate.speedup
         )
     text += f"; transfers add about {estimate.transfer_ms:.2g} ms"
@@ -155,9 +157,9 @@ def _built(manifest: Manifest) -> str:
             if manifest.failure
             else f"no; on the target, run `trtamp build` on this folder, or in it: {trtexec_line(manifest)}"
         )
-    eight_bit = sum(layer.eight_bit for layer in engine.layers)
+    narrow = Counter(layer.narrow_bits for layer in engine.layers)
     layers = f"; {counted(len(engine.layers), 'layer')}" if engine.layers else "; its layers' types are not confirmed"
-    layers += f", {eight_bit} in 8 bits" * bool(eight_bit)
+    layers += "".join(f", {narrow[bits]} in {bits} bits" for bits in (4, 8) if narrow[bits])
     layers += "; 2:4 sparse weights" * engine.sparse_weights
     runtime = "it and its later minor releases load it" if engine.version_compatible else "only that runtime loads it"
     gpus = "sm80 and later" if engine.hardware_compatible else ", ".join(engine.gpus)

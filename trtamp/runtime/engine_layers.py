@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from trtamp.artifacts.manifest import EngineInfo, EngineLayer
 from trtamp.artifacts.plan import Plan
-from trtamp.numerics import EIGHT_BIT
+from trtamp.numerics import CALIBRATED
 
 _ROW = re.compile(
     r"Name: (?>(?P<name>.*?), LayerType: )(?P<kind>[^,]*),(?P<operands>.*?)Outputs:(?P<rest>.*)", re.DOTALL
@@ -21,6 +21,8 @@ _MULTIPLYING = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MULTIPLYING_LAYER = re.compile("^correlation$|gemm|convolution|matrixmultiply", re.IGNORECASE)
 _EIGHT_BIT_TYPE = re.compile(r"\b(Int8|FP8)\b")
 _EIGHT_BIT_TACTIC = re.compile("i8i8|e4m3|int8|imma|i8816|i16832", re.IGNORECASE)
+_FP4_TYPE = re.compile(r"\bFP4")
+_FP4_TACTIC = re.compile("e2m1|fp4", re.IGNORECASE)
 _FLOATS = {"Float": "fp32", "FP32": "fp32", "Half": "fp16", "FP16": "fp16", "BFloat16": "bf16", "BF16": "bf16"}
 
 
@@ -34,9 +36,9 @@ def from_log(log: str) -> Listing:
     rows = []
     for row in filter(None, map(_ROW.match, _ROW_START.split(log.partition("\n\nI/O Tensors:")[0]))):
         types = re.findall(r"Datatype: (\w+)", row["operands"])
-        narrow = sum(bool(_EIGHT_BIT_TYPE.search(each)) for each in types) >= 2
+        bits = 4 if _count(_FP4_TYPE, types) >= 2 else 8 if _count(_EIGHT_BIT_TYPE, types) >= 2 else None
         rows.append(
-            (_layer(row["name"], row["kind"], types, narrow, row["rest"].partition("Metadata:")[2].strip()), row[0])
+            (_layer(row["name"], row["kind"], types, bits, row["rest"].partition("Metadata:")[2].strip()), row[0])
         )
     return _by_profile(rows)
 
@@ -53,18 +55,26 @@ def _inspected(row: dict[str, Any]) -> EngineLayer:
     operands = (*row.get("Inputs", ()), *row.get("Constants", ()))
     types = [each.get("Format/Datatype") or each.get("Datatype", "") for each in operands]
     types += [row["Weights"].get("Type", "")] if row.get("Weights") else []
-    # A gemm's constant weight may show only in the name of its kernel.
-    count = sum(bool(_EIGHT_BIT_TYPE.search(each)) for each in types)
-    narrow = count >= 2 or (
-        count == 1 and (len(types) == 1 or bool(_EIGHT_BIT_TACTIC.search(row.get("TacticName", ""))))
-    )
-    return _layer(row["Name"], row["LayerType"], types, narrow, row.get("Metadata", ""))
+
+    def has_two(kind: re.Pattern[str], tactic: re.Pattern[str]) -> bool:
+        """A gemm's constant weight may show only in the name of its kernel."""
+        count = _count(kind, types)
+        return count >= 2 or (count == 1 and (len(types) == 1 or bool(tactic.search(row.get("TacticName", "")))))
+
+    bits = 4 if has_two(_FP4_TYPE, _FP4_TACTIC) else 8 if has_two(_EIGHT_BIT_TYPE, _EIGHT_BIT_TACTIC) else None
+    return _layer(row["Name"], row["LayerType"], types, bits, row.get("Metadata", ""))
 
 
-def _layer(name: str, kind: str, types: Iterable[str], narrow: bool, metadata: str) -> EngineLayer:
+def _count(kind: re.Pattern[str], types: Iterable[str]) -> int:
+    return sum(bool(kind.search(each)) for each in types)
+
+
+def _layer(name: str, kind: str, types: Iterable[str], bits: int | None, metadata: str) -> EngineLayer:
     floats = (_FLOATS[word] for each in types for word in each.split() if word in _FLOATS)
-    nodes, multiplies = tuple(_NODE.findall(metadata)), _multiplies(name, kind)
-    return EngineLayer(name=name, kind=kind, eight_bit=multiplies and narrow, nodes=nodes, type=next(floats, None))
+    nodes, bits = tuple(_NODE.findall(metadata)), bits if _multiplies(name, kind) else None
+    return EngineLayer(
+        name=name, kind=kind, eight_bit=bits == 8, four_bit=bits == 4, nodes=nodes, type=next(floats, None)
+    )
 
 
 def _multiplies(name: str, kind: str) -> bool:
@@ -81,25 +91,25 @@ def _by_profile(rows: Sequence[tuple[EngineLayer, str]]) -> Listing:
                 opening.append(done.pop())
             profiles.append(opening)
         profiles[-1].append(layer)
-    first, *others = map(_eight_bit_nodes, profiles)
+    first, *others = map(quantized_nodes, profiles)
     return Listing(
         tuple(profiles[0]), tuple(sorted(name for name in first if any(name not in each for each in others)))
     )
 
 
-def _eight_bit_nodes(layers: Iterable[EngineLayer]) -> set[str]:
-    return {name for layer in layers if layer.eight_bit for name in layer.nodes}
+def quantized_nodes(layers: Iterable[EngineLayer]) -> set[str]:
+    return {name for layer in layers if layer.narrow_bits for name in layer.nodes}
 
 
 def run_in_float(plan: Plan, engine: EngineInfo | None) -> list[str]:
-    """Layers that the plan has in 8 bits and the engine does not, in some profile."""
+    """Layers that the plan has in 8 or 4 bits and the engine does not, in some profile."""
     if engine is None or not engine.layers:
         return []
-    eight_bit = _eight_bit_nodes(engine.layers).difference(engine.in_float_elsewhere)
+    quantized = quantized_nodes(engine.layers).difference(engine.in_float_elsewhere)
     # TensorRT-RTX lists every node. TensorRT has kernels that list none, so there it takes one that shows a float.
     shown = {name for each in engine.layers if _multiplies(each.name, each.kind) for name in each.nodes}
-    planned = [name for name, each in plan.nodes.items() if each.type in EIGHT_BIT and each.op in _MULTIPLYING]
-    return [name for name in planned if name not in eight_bit and (engine.backend == "rtx" or name in shown)]
+    planned = [name for name, each in plan.nodes.items() if each.type in CALIBRATED and each.op in _MULTIPLYING]
+    return [name for name in planned if name not in quantized and (engine.backend == "rtx" or name in shown)]
 
 
 def outside_fused_attention(engine: EngineInfo | None) -> set[str]:

@@ -9,7 +9,8 @@ from trtamp.artifacts.manifest import EngineInfo, GpuCheck
 from trtamp.errors import listed
 from trtamp.graph.concrete_shapes import ConcreteShapes
 from trtamp.graph.model import Model
-from trtamp.numerics import EIGHT_BIT
+from trtamp.numerics import CALIBRATED
+from trtamp.runtime.engine_layers import quantized_nodes
 from trtamp.runtime.targets import TITLES
 from trtamp.speed.formats import FP16_NODE, Formats, typed_formats
 from trtamp.speed.gpus import GpuSpec
@@ -29,10 +30,10 @@ def estimate_of(
     """`engine`'s list of layers corrects the types that the graph suggests."""
     schedule, formats = Schedule(typed, shapes, HABITS[backend]), typed_formats(typed)
     if engine and engine.backend == "rtx" and engine.layers:
-        confirmed = {name for each in engine.layers if each.eight_bit for name in each.nodes}
+        confirmed = quantized_nodes(engine.layers)
         layers = (step.node for each in schedule.kernels for step in each.steps if step.role in (Role.CONV, Role.GEMM))
         formats |= unquantized(
-            formats, [name for name in layers if formats[name].multiplies_in in EIGHT_BIT and name not in confirmed]
+            formats, [name for name in layers if formats[name].multiplies_in in CALIBRATED and name not in confirmed]
         )
     work, halved = ([schedule.work(kernel, each) for kernel in schedule.kernels] for each in (formats, {}))
     own, half = ([latency_ms(each, gpu, fused=fused) for fused in (True, False)] for each in (work, halved))
@@ -111,7 +112,7 @@ def _warnings(
     narrow = [
         (kernel, each)
         for kernel, each in zip(schedule.kernels, work, strict=True)
-        if _type_of(kernel, formats) in EIGHT_BIT
+        if _type_of(kernel, formats) in CALIBRATED
     ]
     padded = [
         kernel

@@ -10,9 +10,11 @@ import onnx_graphsurgeon as gs
 from trtamp.artifacts.plan import Decision, Plan
 from trtamp.graph.model import Model, producer
 from trtamp.graph.type_counts import SUMMING, dequantizer_of
-from trtamp.numerics import FLOAT_NAMES, FORMATS, FP16, FP32, QUANTIZED_NAMES
+from trtamp.numerics import FLOAT_NAMES, FORMATS, FP4_BLOCK, FP8, FP16, FP32, NVFP4, QUANTIZED_NAMES
 
 BITS: dict[str, int] = {name: each.bits for name, each in FORMATS.items()}
+FP4_BITS = NVFP4.bits + FP8.bits / FP4_BLOCK
+"""For each value, with its share of its block's scale."""
 
 
 class NodeFormat(NamedTuple):
@@ -24,6 +26,10 @@ class NodeFormat(NamedTuple):
 
     def read(self, slot: int) -> str:
         return next((kind for at, kind in self.reads if at == slot), self.floats)
+
+    def fetches(self, slot: int) -> str:
+        """The type in which an activation comes to it. A kernel of its own makes FP4, and goes with the layer."""
+        return self.floats if self.read(slot) == "nvfp4" else self.read(slot)
 
     @property
     def multiplies_in(self) -> str:

@@ -8,6 +8,7 @@ from functools import cache
 from importlib import resources
 from typing import NamedTuple, get_type_hints
 
+from trtamp.numerics import FORMATS, Precision
 from trtamp.options import BuildOptions
 from trtamp.runtime.products import capability_of, plain_name
 from trtamp.runtime.targets import Target, gpu_entries, likely_backend, parse_gpus
@@ -50,10 +51,13 @@ def gpu_table() -> dict[str, GpuSpec]:
     return {row["name"]: GpuSpec(**{key: kinds[key](text) for key, text in row.items()}) for row in rows}
 
 
-def gpu_spec(gpu: str | int | Iterable[str] | None) -> GpuSpec:
-    """For `--gpu`'s first entry. A capability, or a product that the table lacks, gets a usual GPU of its kind."""
+def gpu_spec(gpu: str | int | Iterable[str] | None, types: Iterable[Precision] = ()) -> GpuSpec:
+    """For `--gpu`'s first entry. A capability, or a product that the table lacks, gets a usual GPU of its kind.
+
+    With no entry, it is a usual one that has these types.
+    """
     if not (entries := gpu_entries(gpu)):
-        return gpu_table()[_USUAL[_DEFAULT]]
+        return gpu_table()[_USUAL[max([_DEFAULT, *(FORMATS[each].capability for each in types)])]]
     (capability,), name = parse_gpus(entries[0]), plain_name(entries[0])
     name = _SAME.get(name, name)
     alike = [each for each in gpu_table().values() if each.capability == capability and name.startswith(each.name)]
@@ -61,9 +65,9 @@ def gpu_spec(gpu: str | int | Iterable[str] | None) -> GpuSpec:
     return max(alike, key=lambda each: len(each.name), default=gpu_table()[_USUAL[nearest]])
 
 
-def estimated_for(options: BuildOptions, target: Target | None) -> tuple[GpuSpec, str]:
+def estimated_for(options: BuildOptions, target: Target | None, types: Iterable[Precision] = ()) -> tuple[GpuSpec, str]:
     """The GPU that was named, or else the one that is here, and the backend."""
     gpu: str | int | Iterable[str] | None = options.gpu
     if not gpu and target and target.present:
         gpu = target.present_name if capability_of(target.present_name or "") == target.present else target.present
-    return gpu_spec(gpu), target.backend if target else likely_backend(options.backend, parse_gpus(options.gpu))
+    return gpu_spec(gpu, types), target.backend if target else likely_backend(options.backend, parse_gpus(options.gpu))

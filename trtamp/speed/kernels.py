@@ -12,7 +12,7 @@ from typing import NamedTuple
 from trtamp.graph.concrete_shapes import ConcreteShapes
 from trtamp.graph.model import Model
 from trtamp.numerics import EIGHT_BIT, FLOAT_NAMES
-from trtamp.speed.formats import BITS, FP16_NODE, Formats
+from trtamp.speed.formats import BITS, FP4_BITS, FP16_NODE, Formats
 from trtamp.speed.habits import Habits, why_attention_splits
 from trtamp.speed.steps import Operand, Role, Step, steps_of
 
@@ -25,6 +25,7 @@ class Unit(enum.IntEnum):
     FP16_WITH_FP32_SUMS = enum.auto()
     INT8 = enum.auto()
     FP8 = enum.auto()
+    FP4 = enum.auto()
     DEPTHWISE = enum.auto()
     """No tensor core can share a Conv's inputs between outputs, when each group has only a few."""
 
@@ -58,7 +59,7 @@ class Kernel:
         return self.steps[0]
 
 
-_UNITS = {"fp32": Unit.FP32, "bf16": Unit.FP16_WITH_FP32_SUMS, "int8": Unit.INT8, "fp8": Unit.FP8}
+_UNITS = {"fp32": Unit.FP32, "bf16": Unit.FP16_WITH_FP32_SUMS, "int8": Unit.INT8, "fp8": Unit.FP8, "nvfp4": Unit.FP4}
 _NARROW_GROUP = 8
 
 
@@ -153,7 +154,7 @@ class Schedule:
         if kernel.first.op == "Input":
             size, bits = self.inputs[kernel.first.node]
             as_given = all(
-                BITS[formats.get(each.node, FP16_NODE).read(each.slot)] >= bits
+                BITS[formats.get(each.node, FP16_NODE).fetches(each.slot)] >= bits
                 for each in self._uses[kernel.first.node]
             )
             if len(kernel.steps) == 1 and as_given:
@@ -191,6 +192,13 @@ class Schedule:
             ):
                 return work._replace(launches=3, bytes=work.bytes + step.scores * (BITS[own.floats] + BITS[kind]) / 4)
             return work
+        if kind == "nvfp4":
+            # One kernel quantizes the input. No gemms are merged, and before each a kernel lays the scales out again.
+            apart = step.reads[0].elements * FP4_BITS * (1 + len(heavy)) / 8
+            work = work._replace(
+                launches=1 + 2 * len(heavy), bytes=work.bytes + apart, converted=work.converted + apart
+            )
+            narrow = True
         if narrow_writes and not narrow and self.habits.quantizes_apart:
             apart = narrow_writes * BITS[own.floats] / 4
             return work._replace(launches=2, bytes=work.bytes + apart, converted=work.converted + apart)
@@ -221,7 +229,8 @@ class Schedule:
         return _rounded_up(step.group_inputs, 4) / step.group_inputs if padded and step.group_inputs else 1
 
     def _weight_bits(self, step: Step, weight: Operand, formats: Formats) -> float:
-        bits = weight.bits or BITS[formats.get(weight.node, FP16_NODE).read(weight.slot)]
+        kind = formats.get(weight.node, FP16_NODE).read(weight.slot)
+        bits = weight.bits or (FP4_BITS if kind == "nvfp4" else BITS[kind])
         return bits * self._padding(step, formats)
 
     def _stored_bits(self, kernel: Kernel, operand: Operand, formats: Formats) -> float:
@@ -233,7 +242,7 @@ class Schedule:
         bits: float = (
             8
             if self._ends_in_eight_bits(operand, formats)
-            else BITS[formats.get(operand.node, FP16_NODE).read(operand.slot)]
+            else BITS[formats.get(operand.node, FP16_NODE).fetches(operand.slot)]
         )
         if operand.tensor in self.inputs:
             bits = min(bits, self.inputs[operand.tensor][1])

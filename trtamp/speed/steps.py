@@ -13,13 +13,14 @@ import onnx_graphsurgeon as gs
 
 from trtamp.graph.attention_blocks import CONVERTING, AttentionBlock, attention_blocks
 from trtamp.graph.concrete_shapes import ConcreteShapes
+from trtamp.graph.fp4_ops import FP4_QUANTIZE
 from trtamp.graph.macs import macs_of
 from trtamp.graph.model import Model, Node
 from trtamp.graph.op_table import Trait, has, is_heavy
 from trtamp.numerics import FLOAT_NAMES, FP32
 from trtamp.speed.habits import Habits
 
-_VIEWS = {*CONVERTING, "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Dropout", "CastLike"}
+_VIEWS = {*CONVERTING, FP4_QUANTIZE, "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Dropout", "CastLike"}
 _ROW_WISE = {
     "Softmax",
     "LogSoftmax",

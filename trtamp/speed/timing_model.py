@@ -112,6 +112,7 @@ def _tflops(gpu: GpuSpec, fit: Constants) -> np.ndarray:
         Unit.FP16_WITH_FP32_SUMS: gpu.fp16_fp32acc_tflops,
         Unit.INT8: gpu.int8_tops * fit.eight_bit_share,
         Unit.FP8: gpu.fp8_tflops * fit.eight_bit_share,
+        Unit.FP4: gpu.fp4_tflops * fit.eight_bit_share,
         Unit.DEPTHWISE: gpu.fp32_tflops * fit.depthwise_share,
     }
     return clock * np.array([1.0, *(rates[each] or gpu.fp16_tflops for each in Unit)])

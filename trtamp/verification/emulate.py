@@ -16,6 +16,7 @@ import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
 from trtamp import numerics
+from trtamp.graph.fp4_ops import spell_out_fp4
 from trtamp.graph.model import ROUNDING_MARK, Builder, Model, Node, producer, redirect
 from trtamp.graph.op_table import Trait, has
 from trtamp.graph.ort_session import LARGE_MODEL, lacks_kernel
@@ -44,7 +45,6 @@ def emulate_in_fp32(source: Model, rounding: bool = True) -> Model:
     if rounding:
         spell_out_attention(model)
     in_fp16 = {node: how for node in model.nodes() if rounding and (how := _done_in_fp16(node))}
-    builder, exported = Builder(model), model.exported()
     # A large model's weights are widened one at a time while it runs, so that they are never all in memory twice.
     lazily = model.fp32_bytes() > LARGE_MODEL
     rounded = {
@@ -53,6 +53,8 @@ def emulate_in_fp32(source: Model, rounding: bool = True) -> Model:
         for tensor in node.outputs
         if rounding and tensor.dtype in NARROW and _rounds(node)
     }
+    spell_out_fp4(model)
+    builder, exported = Builder(model), model.exported()
     replaced = NOT_AS_DECLARED if rounding else NARROW
     for tensor in model.tensors().values():
         if tensor.dtype in replaced:

@@ -12,7 +12,7 @@ from trtamp.graph.model import Node, data_readers, producer
 from trtamp.graph.type_counts import quantized_type
 from trtamp.graph.weighted_layer import WeightedLayer
 from trtamp.numerics import FORMATS, MASKED, OPSET_WITH_16_BIT_SCALES, Format, Precision
-from trtamp.planning.qdq.sites import Objection, Site, Sites, is_split_later, why_not_alone
+from trtamp.planning.qdq.sites import Objection, Site, Sites, is_split_later, why_unfit
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,10 @@ class QdqAssigner:
             return None
         if not (operands := self.sites.operands(node)):
             return "only a Conv, Gemm or MatMul of the main graph is quantized"
-        if FORMATS[wanted].weights_only:
-            return why_not_alone(self.sites.layers.get(node), wanted)
+        to = FORMATS[wanted]
+        unfit = why_unfit(self.sites.layers.get(node), wanted) if to.blocks or to.weights_only else None
+        if unfit or to.weights_only:
+            return unfit
         if self.dynamic and wanted == "int8" and node in self.sites.layers:
             return None
         unscaled = (site.tensor.name for site in operands if not site.is_weight)
@@ -89,6 +91,8 @@ class QdqAssigner:
         quantized, to = self._product(node, floating, precision), FORMATS[precision]
         if not (fallback or barred):
             reason = f"its weight takes {to.bits} bits" if to.weights_only else f"runs on {to.bits}-bit tensor cores"
+            if precision != self.sites.precision and (unfit := self.obstacle(node, self.sites.precision)):
+                reason = f"{reason}, since {unfit}"
             return quantized.because(Cause.POLICY, reason)
         # It keeps its quantizers, so that changing its type in the plan is enough to undo the fallback.
         kept = floating.replace(
@@ -130,7 +134,7 @@ class QdqAssigner:
     def _quantizer(self, site: Site, to: Format) -> Quantizer:
         if not site.is_weight:
             scale = None if self.dynamic else self.thresholds[site.tensor.name] / to.limit
-            return Quantizer(input=site.slot, scale=scale)
+            return Quantizer(input=site.slot, scale=scale, block=to.blocks[0] if to.blocks else None)
         layer = self.sites.layers[site.node]
         if to.blocks:
             return Quantizer(input=site.slot, axis=1 - layer.output_axis, block=to.block_for(layer.depth))

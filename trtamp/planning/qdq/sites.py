@@ -32,6 +32,7 @@ _CAPABLE = {
 _TENSOR_CORE_WIDTH = 16
 _NEGLIGIBLE_SHARE = 0.002
 _LARGE_WEIGHT = 2**18
+_SHALLOWEST_FP4 = 32  # TensorRT-RTX multiplies a single block in float
 
 
 class Site(NamedTuple):
@@ -100,7 +101,7 @@ class Sites:
     @property
     def table_precision(self) -> Precision:
         """Of tables and of the layers that share them. Four bits would cost an output layer too much."""
-        return "w8a16" if FORMATS[self.precision].weights_only else self.precision
+        return FORMATS[self.precision].wider or self.precision
 
     @cached_property
     def tied(self) -> dict[Node, Node]:
@@ -158,10 +159,9 @@ class Sites:
 
     def precision_of(self, node: Node) -> Precision:
         """The narrowest that the node may have."""
-        layer = self.layers.get(node)
-        has_no_blocks = (
-            self.placement == "fastest" and FORMATS[self.precision].blocks and why_not_alone(layer, self.precision)
-        )
+        to = FORMATS[self.precision]
+        may_widen = to.wider and (self.placement == "fastest" or not to.weights_only)
+        has_no_blocks = may_widen and why_unfit(self.layers.get(node), self.precision)
         return self.table_precision if node in self.tables or node in self.tied or has_no_blocks else self.precision
 
     def operands(self, node: Node) -> tuple[Site, ...]:
@@ -182,12 +182,12 @@ class Sites:
         if node not in self.layers:
             return Objection(Cause.NO_GAIN if node in self.products else Cause.UNSUPPORTED, _why_unweighted(node))
         if FORMATS[self.precision].weights_only:
-            reason = why_not_alone(self.layers[node], self.precision_of(node))
+            reason = why_unfit(self.layers[node], self.precision_of(node))
             return Objection(Cause.UNSUPPORTED, reason) if reason else None
         layer, macs = self.layers[node], self.macs.get(node.name, math.inf)
         saves_memory = self.placement == "fastest" and layer.weight.size >= _LARGE_WEIGHT
         reason = (
-            _why_no_gain(layer, self.precision, math.inf if saves_memory else macs, total)
+            _why_no_gain(layer, self.precision_of(node), math.inf if saves_memory else macs, total)
             if self.follows_fusion
             else None
         )
@@ -231,12 +231,14 @@ def tensors_to_quantize(
     return list(dict.fromkeys(site.tensor.name for site in edges if not site.is_weight))
 
 
-def why_not_alone(layer: WeightedLayer | None, precision: Precision) -> str | None:
-    """Why the layer's weight cannot have this weights-only format."""
-    to = FORMATS[precision]
-    if layer and layer.is_plain and not layer.kernel and (not to.blocks or to.block_for(layer.depth)):
+def why_unfit(layer: WeightedLayer | None, precision: Precision) -> str | None:
+    """Why the layer cannot have this format, which is one in blocks or for weights alone."""
+    to, least = FORMATS[precision], _SHALLOWEST_FP4 if precision == "nvfp4" else 0
+    is_matrix = layer and layer.is_plain and not layer.kernel
+    if layer and is_matrix and layer.depth >= least and (not to.blocks or to.block_for(layer.depth)):
         return None
     depth = f" whose depth is a multiple of {min(to.blocks)}" if to.blocks else ""
+    depth += f", and {least} or more" if least else ""
     return f"{precision.upper()} is for a MatMul or Gemm{depth}"
 
 
@@ -244,7 +246,7 @@ def _why_no_gain(layer: WeightedLayer, precision: Precision, macs: float, total:
     inputs, outputs, taps = layer.channels // layer.groups, layer.outputs, math.prod(layer.kernel)
     one_row = macs <= layer.weight.size
     if one_row and macs < _NEGLIGIBLE_SHARE * total:
-        return "too small to gain from 8 bits"
+        return f"too small to gain from {FORMATS[precision].bits} bits"
     if not layer.kernel:
         fits = min(inputs, outputs) >= _TENSOR_CORE_WIDTH
     elif not FORMATS[precision].cnn_kernels:
