@@ -50,6 +50,8 @@ def fit_layer(
         return Fit(nearest, scales)
 
     def rounded(inputs: np.ndarray) -> np.ndarray:
+        if step and to == numerics.NVFP4:
+            return numerics.through_fp4(inputs, numerics.tensor_scale(step))
         return inputs if step is None else numerics.dequantize(numerics.quantize(inputs, step, to), step)
 
     testing = testing[:: -(-len(testing) // _TESTING_ROWS)]
@@ -73,13 +75,19 @@ def _best_clipped(weight: np.ndarray, scales: np.ndarray, power: np.ndarray, to:
     """For each block, the scale with the least error, where an input counts by its mean square."""
     blocks, counts = weight.reshape(len(weight), -1, block), power.astype(FP32).reshape(-1, block)
     best, least = scales, np.full(scales.shape, np.inf, FP32)
-    for share in _CLIPPING:
-        tried = np.maximum(scales * np.float32(share), np.finfo(FP32).tiny)
+    for tried in _fp4_candidates(scales) if to.is_floating else (scales * np.float32(each) for each in _CLIPPING):
+        tried = np.maximum(tried, np.finfo(FP32).tiny)
         steps = blocks / tried[..., None]
-        missed = np.rint(steps).clip(to.least, to.limit) - steps
+        missed = (numerics.nearest_fp4(steps) if to.is_floating else np.rint(steps).clip(to.least, to.limit)) - steps
         error = np.einsum("obi,obi,bi->ob", missed, missed, counts) * tried**2
         best, least = np.where(error < least, tried, best), np.minimum(error, least)
     return best
+
+
+def _fp4_candidates(scales: np.ndarray) -> np.ndarray:
+    """The FP8 scales around these. FP4's widest gap is from 4 to 6, so a peak at 4 is often the better place."""
+    shares = (2 ** (np.arange(-2, 7) / 8)).astype(FP32)
+    return numerics.dequantize(*numerics.split_block_scales(shares[:, None, None] * scales))
 
 
 def _products(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
