@@ -13,7 +13,7 @@ from trtamp.artifacts.calibration import Calibration
 from trtamp.artifacts.manifest import CALIBRATION, MANIFEST, PLAN, REFINEMENT, Manifest, Recipe
 from trtamp.artifacts.plan import Cause, Decision, Plan
 from trtamp.artifacts.refinement import RefinementFindings
-from trtamp.compiler.search.trials import IN_EIGHT_BITS, PER_TOKEN
+from trtamp.compiler.search.trials import PER_TOKEN, RUNGS
 from trtamp.compiler.setup import Setup
 from trtamp.errors import InputError
 from trtamp.files import PathLike, digest_of, reading
@@ -80,7 +80,7 @@ def _read(folder: Path, setup: Setup, wanted: Recipe) -> Earlier | None:
         manifest.verification and manifest.verification.tolerance == setup.tolerance.text and not setup.tolerance.check
     )
     fallbacks = {
-        name: (IN_EIGHT_BITS if each.type == IN_EIGHT_BITS.type else PER_TOKEN)
+        name: RUNGS.get(each.type, PER_TOKEN)
         if each.is_quantized
         else Decision(
             type="fp32" if each.type == "fp32" else "fp16",

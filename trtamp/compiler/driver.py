@@ -97,7 +97,7 @@ def _choose(setup: Setup, ptq: PtqResult, evaluator: Evaluator, given: Fallbacks
             return ptq, within_size(
                 trials, ptq.own_noise(), cost, budget, lambda plan: stored_bytes(evaluator.lowered(plan))
             )
-    elif sites.is_on and sites.placement == "fastest":
+    elif sites.is_on and sites.placement == "fastest" and setup.precision in EIGHT_BIT:
         cost = TimeCost(setup.pricing, sites, ptq.planner.plan(given), gives_up)
     return ptq, find_fallbacks(trials, ptq.own_noise, cost, ptq.earlier_fallbacks)
 

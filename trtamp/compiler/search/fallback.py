@@ -9,7 +9,7 @@ from functools import partial
 from trtamp.artifacts.plan import Cause, Decision
 from trtamp.compiler.search.cost import Cost, cheapest
 from trtamp.compiler.search.sensitivity import Group, measure_sensitivity
-from trtamp.compiler.search.trials import IN_EIGHT_BITS, NONE, PER_TOKEN, Names, Split, Trial, Trials
+from trtamp.compiler.search.trials import NONE, PER_TOKEN, RUNGS, Names, Split, Trial, Trials
 from trtamp.graph.model import Node
 from trtamp.graph.op_table import is_heavy
 from trtamp.graph.type_counts import SUMMING
@@ -67,9 +67,10 @@ def _search(trials: Trials, accept: Split, own_noise: Callable[[], Mapping[str, 
     prior = {name: own.get(name, 1e-4) for group in groups for name in group}
     in_blocks = [group for group in groups if all(FORMATS[first.plan.nodes[name].type].blocks for name in group)]
     if in_blocks and not trials.passes(accept, NONE, to_fp32):
-        wider = trials.with_instead((name for group in in_blocks for name in group), IN_EIGHT_BITS)
+        rung = RUNGS[FORMATS[first.plan.nodes[in_blocks[0][0]].type].wider or "w8a16"]
+        wider = trials.with_instead((name for group in in_blocks for name in group), rung)
         fits = wider.passes(accept, NONE, to_fp32)
-        trials, groups = (trials.falling_back_to(IN_EIGHT_BITS), in_blocks) if fits else (wider, groups)
+        trials, groups = (trials.falling_back_to(rung), in_blocks) if fits else (wider, groups)
     trials, sensitivity = _with_scales_per_token(trials, accept, groups, prior, cost, to_fp32)
     return quantized_fallback(trials, accept, sensitivity, cost, to_fp32)
 

@@ -20,6 +20,9 @@ FOR_THE_TOLERANCE = Decision(type="fp16", cause=Cause.TOLERANCE, reason="fell ba
 WITH_FP32_SUMS = FOR_THE_TOLERANCE.replace(fp32_sums=True, reason="accumulates in FP32 to meet the tolerance")
 
 IN_EIGHT_BITS = Decision(type="w8a16", cause=Cause.TOLERANCE, reason="its weight takes 8 bits to meet the tolerance")
+IN_FP8 = Decision(type="fp8", cause=Cause.TOLERANCE, reason="takes FP8 to meet the tolerance")
+RUNGS = {each.type: each for each in (IN_EIGHT_BITS, IN_FP8)}
+"""What a layer in 4 bits falls back to, by its format's `wider`."""
 PER_TOKEN = Decision(
     type="int8",
     quantizers=(Quantizer(input=0, per_token=True),),
