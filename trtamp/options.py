@@ -99,9 +99,11 @@ def _shapes_text(shapes: Any) -> str:
 class DataOptions(Options):
     """The fingerprint has the samples themselves, so none of these counts towards it."""
 
-    data: Data | None = option(None, OTHER, DATA, "real inputs: .npz or .npy, images, text, or a folder of them", "D")
+    data: Data | None = option(None, OTHER, DATA, "real inputs: .npz, .npy, images, audio, text, or a folder", "D")
     samples: int | None = option(None, OTHER, DATA, "use only this many samples", "N", parse=int)
-    preprocess: str | None = option(None, OTHER, DATA, "for images: a preset such as imagenet, or steps", "P")
+    preprocess: str | None = option(
+        None, OTHER, DATA, "for images or audio: a preset such as imagenet or whisper, or steps", "P"
+    )
     tokenizer: PathLike | None = option(
         None, OTHER, DATA, "for text: tokenizer.json or hf://owner/repo[,text=C,pair=C,max-length=N]", "T"
     )

@@ -29,7 +29,7 @@ class Catalog:
     unordered: str | None = None
     """Why a plain list of labels cannot be matched with these samples, if it cannot."""
     decoded: bool = False
-    """Whether they were images or text."""
+    """Whether they were images, audio or text."""
 
 
 class Contents(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from trtamp.data.catalog import Contents
 from trtamp.data.readers.array_folders import read_array_files, read_saved_feeds, read_test_sets
+from trtamp.data.readers.audio_transforms import preset_of
 from trtamp.data.readers.iterables import as_arrays, read_arrays, read_feeds
 from trtamp.data.readers.listing import Listing, stem_of, suffix_of
 from trtamp.data.readers.polygraphy_json import DEFAULT_FUNCTION, script_data
@@ -24,6 +25,8 @@ _ARRAYS = {".npy", ".npz"}
 # HEIC cannot be decoded. It is listed so that it is refused, and not passed over.
 _IMAGES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif", ".heic"}
 _IMAGES |= {".ppm", ".pgm", ".pbm", ".pnm"}
+_AUDIO = {".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".sph", ".w64"}
+_AUDIO |= {".m4a", ".aac", ".wma"}  # refused, like HEIC
 _TEXTS = {".txt", ".csv", ".tsv", ".jsonl", ".ndjson"}
 _ARCHIVES = {".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar", ".zip"}
 _SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?", re.DOTALL)
@@ -38,9 +41,9 @@ class Decoding(NamedTuple):
 
 
 def open_data(data: Any, inputs: Sequence[Variable], limit: int | None, decoding: Decoding) -> Contents:
-    """Images and text are decoded only for the `limit` samples that are drawn."""
+    """Images, audio and text are decoded only for the `limit` samples that are drawn."""
     if decoding.options.preprocess is not None and decoding.options.tokenizer is not None:
-        raise InputError("--preprocess is for images and --tokenizer for text. Give one; for both, prepare arrays.")
+        raise InputError("--preprocess is for images or audio, and --tokenizer for text. Give one, or prepare arrays.")
     if isinstance(data, str | os.PathLike):
         if not os.path.isdir(data) and (script := _SCRIPT.fullmatch(os.fspath(data))):
             with script_data(Path(script[1]), script[2] or DEFAULT_FUNCTION) as loaded:
@@ -76,7 +79,7 @@ def _open_path(path: Path, inputs: Sequence[Variable], limit: int | None, decodi
         from trtamp.data.readers.text import read_texts
 
         return read_texts(alone, inputs, limit, decoding.options.tokenizer)
-    if suffix in {*_IMAGES, *_TEXTS, ".json", ".pb"}:
+    if suffix in {*_IMAGES, *_AUDIO, *_TEXTS, ".json", ".pb"}:
         return _open_files(alone, inputs, limit, decoding, what)
     _refuse_decoding(decoding, what)
     return read_arrays(open_arrays(path), inputs, what)
@@ -86,11 +89,16 @@ def _open_files(
     listing: Listing, inputs: Sequence[Variable], limit: int | None, decoding: Decoding, what: str
 ) -> Contents:
     """The options say which kind of file is meant. Files of other kinds are strays."""
-    images, texts = listing.only(_IMAGES), listing.only(_TEXTS)
-    if decoding.options.preprocess is not None and images.names:
-        from trtamp.data.readers.images import read_images  # Pillow and tokenizers load only where they are needed
+    images, audio, texts = map(listing.only, (_IMAGES, _AUDIO, _TEXTS))
+    if (preprocess := decoding.options.preprocess) is not None:
+        if images.names and not preset_of(preprocess):
+            from trtamp.data.readers.images import read_images  # each library loads only where it is needed
 
-        return read_images(images, inputs, limit, decoding.options.preprocess)
+            return read_images(images, inputs, limit, preprocess)
+        if audio.names:
+            from trtamp.data.readers.audio import read_audio
+
+            return read_audio(audio, inputs, limit, preprocess)
     names = [name for name in texts.names if stem_of(name).lower() not in ("readme", "license", "licence")]
     if decoding.options.tokenizer is not None and names:
         from trtamp.data.readers.text import read_texts
@@ -102,6 +110,10 @@ def _open_files(
         return read_test_sets(listing.only({".pb"}), inputs)
     if any(stem_of(name) != "labels" for name in arrays.names):
         return read_array_files(arrays, inputs)
+    if len(audio.names) > len(images.names):
+        raise InputError(
+            f"{what} holds audio. Say how the model wants it with --preprocess: waveform, wav2vec2 or whisper."
+        )
     if images.names:
         raise InputError(
             f"{what} holds images. Say how the model wants them with --preprocess: a preset such as imagenet, or steps "
@@ -111,13 +123,13 @@ def _open_files(
         return read_saved_feeds(listing.only({".json"}), inputs)
     if names:
         raise InputError(f"{what} holds text. Give the model's --tokenizer: a tokenizer.json, or hf://owner/repo.")
-    raise InputError(f"{what} holds no arrays, images or text. Check the path, and unpack any archive.")
+    raise InputError(f"{what} holds no arrays, images, audio or text. Check the path, and unpack any archive.")
 
 
 def _refuse_decoding(decoding: Decoding, what: str) -> None:
     """An option that had no effect would leave the user believing that it had."""
     for option, value, kind in (
-        ("--preprocess", decoding.options.preprocess, "images"),
+        ("--preprocess", decoding.options.preprocess, "audio" if preset_of(decoding.options.preprocess) else "images"),
         ("--tokenizer", decoding.options.tokenizer, "text"),
     ):
         if value is not None and decoding.must_apply:

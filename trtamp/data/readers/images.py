@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from trtamp.data.batch_layout import declared_text, lay_out
-from trtamp.data.catalog import Catalog, Contents, stratified
+from trtamp.data.catalog import Contents, stratified
 from trtamp.data.readers.image_transforms import MAX_PIXELS, Preprocessing, parse_preprocessing, require_pixels
-from trtamp.data.readers.listing import Listing, folder_of, stem_of
+from trtamp.data.readers.listing import Listing
 from trtamp.data.spool import Spool
 from trtamp.errors import InputError, TrtampError, one_line
 from trtamp.files import reading
@@ -48,9 +48,7 @@ def read_images(listing: Listing, inputs: Sequence[Variable], limit: int | None,
                 size = pixels.shape[2:] if steps.channels_first else pixels.shape[1:3]
                 arrays |= {name: np.broadcast_to(True, (len(pixels), *size)) for name in masks}
                 tables.append(lay_out(inputs, arrays, "--preprocess", one_feed=False))
-    classes = {"folders": list(map(folder_of, names)), "filenames": list(map(stem_of, names))}
-    catalog = Catalog(len(names), names.__getitem__, places, names, classes, listing.unordered, decoded=True)
-    return Contents(tables, catalog)
+    return Contents(tables, listing.catalog(places))
 
 
 def _roles(inputs: Sequence[Variable]) -> tuple[Variable, list[str]]:

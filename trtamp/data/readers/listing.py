@@ -8,6 +8,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from trtamp.data.catalog import Catalog
 from trtamp.files import reading
 
 _DIGITS = re.compile(r"(\d+)")
@@ -39,6 +42,12 @@ class Listing:
 
     def only(self, suffixes: Collection[str]) -> Listing:
         return Listing(self.root, [name for name in self.names if suffix_of(name) in suffixes], self.ordered)
+
+    def catalog(self, places: np.ndarray) -> Catalog:
+        """Where each file is one sample, and those at `places` have been decoded."""
+        names = self.names
+        classes = {"folders": list(map(folder_of, names)), "filenames": list(map(stem_of, names))}
+        return Catalog(len(names), names.__getitem__, places, names, classes, self.unordered, decoded=True)
 
     @property
     def unordered(self) -> str | None:
