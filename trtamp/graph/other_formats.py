@@ -116,7 +116,7 @@ def _advice(kind: str, path: Path, repository: str | None) -> str:
     """`repository` has the weights and Hugging Face's config.json."""
     if repository and kind in (SAFETENSORS, CHECKPOINT):
         command = f"optimum-cli export onnx --model {shlex.quote(repository)} exported"
-        # It pins an older tokenizers than trtamp needs.
+        # It would downgrade Transformers and its dependencies.
         install = "`pip install 'optimum-onnx[onnxruntime]'` in an environment of its own"
         return f"Export it with `{command}`, after {install}. Or {_BY_HAND}"
     name = str(path)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from tokenizers import Encoding, Truncation
+from tokenizers import Encoding
 
 from trtamp.data.batch_layout import Table, batched_inputs, declared_text, lay_out
 from trtamp.data.readers.spec_strings import parse_settings
@@ -53,21 +53,20 @@ class Encoder:
             raise InputError(
                 f"Tokens need the axes [batch, tokens], and {ids.name!r} is {declared_text(ids)}. Give arrays."
             )
-        own, self._tokenizer = load_tokenizer(place)
-        usual = self._fixed or (own.truncation.max_length if own.truncation else DEFAULT_MAX_LENGTH)
+        self._tokenizer = own = load_tokenizer(place)
+        usual = self._fixed or own.max_length or DEFAULT_MAX_LENGTH
         text, most = str(usual) if max_length is None else max_length, min(self._fixed or MAX_LENGTH, MAX_LENGTH)
         if not (re.fullmatch(r"\d{1,9}", text) and 0 < int(text) <= most):
             raise InputError(
                 f"In --tokenizer, max-length is {text[:20]!r}. For this model, give a number from 1 to {most}."
             )
-        self._truncation = Truncation(int(text), direction=own.truncation.direction if own.truncation else "right")
-        known = (self._tokenizer.token_to_id(token) for token in _PAD_TOKENS)
-        self._pad = own.padding.pad_id if own.padding else next((each for each in known if each is not None), 0)
-        self._pads_left = bool(own.padding and own.padding.direction == "left")
+        self._max_length = int(text)
+        known = (own.pad_id, *map(own.token_to_id, _PAD_TOKENS))
+        self._pad = next((each for each in known if each is not None), 0)
 
     def tables(self, texts: Iterator[Text]) -> Iterator[Table]:
         spool = Spool()
-        size = max(1, _VALUES_PER_TABLE // (self._fixed or self._truncation.max_length) // self._batch) * self._batch
+        size = max(1, _VALUES_PER_TABLE // (self._fixed or self._max_length) // self._batch) * self._batch
         while chunk := list(itertools.islice(texts, size)):
             encoded = self._encoded(chunk)
             pads = self._fixed or self._batch > 1 or self._mask
@@ -80,13 +79,13 @@ class Encoder:
 
     def _encoded(self, texts: list[Text]) -> list[Encoding]:
         try:
-            encoded = self._tokenizer.encode_batch(texts, padding=None, truncation=self._truncation)
+            encoded = self._tokenizer.encode(texts, self._max_length)
         except Exception as error:  # the library raises plain Exceptions
             raise InputError(
                 f"The tokenizer fails on the text: {one_line(error)}. Check both, and max-length."
             ) from error
         for text, each in zip(texts, encoded, strict=True):
-            if not 0 < len(each) <= self._truncation.max_length:
+            if not 0 < len(each) <= self._max_length:
                 raise InputError(
                     f"The text {str(text)[:60]!r} gives {len(each)} tokens. Remove it, or check the tokenizer and "
                     "max-length."
@@ -96,7 +95,7 @@ class Encoder:
     def _arrays(self, encoded: list[Encoding]) -> dict[str, np.ndarray]:
         lengths = np.array([len(each) for each in encoded])
         mask = np.arange(self._fixed or lengths.max()) < lengths[:, None]
-        mask = mask[:, ::-1] if self._pads_left else mask
+        mask = mask[:, ::-1] if self._tokenizer.pads_left else mask
 
         def padded(field: str, filler: int) -> np.ndarray:
             array = np.full(mask.shape, filler, np.int32)
