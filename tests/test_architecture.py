@@ -17,6 +17,7 @@ TIERS = [
     "speed verification",
     "ptq reporting serving",
     "conversions debugging pipeline",
+    "torch_export",
     "compiler",
     "qat",
     "api",
@@ -49,10 +50,10 @@ def test_imports_point_only_to_earlier_tiers_so_packages_have_no_cycle():
     assert edges and not wrong
 
 
-def test_only_the_runtime_touches_tensorrt_and_only_training_touches_pytorch():
+def test_only_the_runtime_touches_tensorrt_and_only_training_and_export_touch_pytorch():
     roots = {(unit, module.split(".")[0]) for unit, module in imports()}
     assert not {unit for unit, root in roots if root in ("tensorrt", "tensorrt_rtx", "pycuda", "cuda")} - {"runtime"}
-    assert not {unit for unit, root in roots if root == "torch"} - {"qat"}
+    assert not {unit for unit, root in roots if root == "torch"} - {"qat", "torch_export"}
 
 
 def test_help_loads_no_heavy_library():

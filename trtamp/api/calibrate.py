@@ -12,7 +12,7 @@ from trtamp.config import configurable
 from trtamp.data.samples import Data
 from trtamp.errors import InputError
 from trtamp.files import PathLike, files_read, read_text
-from trtamp.graph.load import ModelSource, load_model
+from trtamp.graph.load import load_model
 from trtamp.options import CalibrateOptions
 from trtamp.passes.context import Context
 from trtamp.passes.standard import prepare_graph
@@ -22,12 +22,13 @@ from trtamp.ptq.collect import check_options, choose_scales, collect
 from trtamp.ptq.observe import Collector
 from trtamp.ptq.scales import merge_statistics
 from trtamp.ptq.stored import CalibrationSource, stored_calibration
+from trtamp.torch_export import ModelOrModule, as_onnx
 from trtamp.verification.input_probe import InputProbe
 
 
 @configurable(CalibrateOptions)
 def calibrate(
-    model: ModelSource | None = None,
+    model: ModelOrModule | None = None,
     data: Data | None = None,
     output: PathLike | None = None,
     *,
@@ -52,6 +53,9 @@ def calibrate(
         raise InputError("Calibrating on data needs the model. Give its path.")
     if output is not None:
         _check_output(Path(output), files_read(model, chosen))
+    if model is not None:
+        model, chosen, _ = as_onnx(model, chosen, progress)
+        data = chosen.data
     with progress.stage("load"):
         source = None if model is None else load_model(model, chosen.ort_libraries)
         shards = [stored_calibration(each, source) for each in merge]

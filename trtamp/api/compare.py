@@ -8,17 +8,17 @@ from trtamp.api.model_pair import CandidateSource, open_pair
 from trtamp.artifacts.verification import Verification
 from trtamp.config import configurable
 from trtamp.data.samples import Data
-from trtamp.graph.load import ModelSource
 from trtamp.options import CompareOptions
 from trtamp.progress import Progress
 from trtamp.serving.engine_check import engine_results, follows
+from trtamp.torch_export import ModelOrModule
 from trtamp.verification.comparison import Comparison
 from trtamp.verification.saved_outputs import batch_by_batch
 
 
 @configurable(CompareOptions)
 def compare(
-    source: ModelSource,
+    source: ModelOrModule,
     candidate: CandidateSource,
     data: Data,
     *,

@@ -8,21 +8,26 @@ from trtamp.compiler.auto_precision import compile_fastest
 from trtamp.compiler.driver import compile_model
 from trtamp.config import configurable
 from trtamp.files import PathLike, files_read
-from trtamp.graph.load import ModelSource
 from trtamp.options import CompileOptions
 from trtamp.progress import Progress
-from trtamp.reporting.result import Result, deliver
+from trtamp.reporting.result import Draft, Result, deliver
+from trtamp.torch_export import ModelOrModule, as_onnx
 
 
 @configurable(CompileOptions)
 def compile(
-    model: ModelSource, output: PathLike | None = None, *, progress: bool | Progress = False, **options: Any
+    model: ModelOrModule, output: PathLike | None = None, *, progress: bool | Progress = False, **options: Any
 ) -> Result:
-    """Make a verified TensorRT engine from an FP32 ONNX model. `options` are the fields of `CompileOptions`.
+    """Make a verified TensorRT engine from an FP32 model. `options` are the fields of `CompileOptions`.
 
     With `output`, the result is saved there. If it is out of tolerance or cannot be built, the error's `result` holds
     what was made, and that is saved to `output`.failed instead.
     """
     chosen = CompileOptions.of(options)
     run = compile_fastest if chosen.precision == "auto" else compile_model
-    return deliver(lambda: run(model, chosen, Progress.of(progress), output), output, files_read(model, chosen))
+
+    def make() -> Draft:
+        origin, settled, notes = as_onnx(model, chosen, stages := Progress.of(progress))
+        return run(origin, settled, stages, output).noting(notes)
+
+    return deliver(make, output, files_read(model, chosen))

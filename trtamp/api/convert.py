@@ -11,15 +11,15 @@ from trtamp.conversions.conversion import Conversion
 from trtamp.conversions.driver import Converted, convert_model
 from trtamp.errors import InputError
 from trtamp.files import PathLike
-from trtamp.graph.load import ModelSource
 from trtamp.graph.model import Model
 from trtamp.options import ConvertOptions
 from trtamp.progress import Progress
+from trtamp.torch_export import ModelOrModule, as_onnx
 
 
 @configurable(ConvertOptions)
 def convert(
-    model: ModelSource,
+    model: ModelOrModule,
     output: PathLike | None = None,
     *,
     test_mode: bool = False,
@@ -63,7 +63,8 @@ def convert(
         fuse_bn and conversions.fuse_bn(),
     ]
     steps = [*(each for each in chosen if isinstance(each, Conversion)), *map(_as_conversion, passes)]
-    return convert_model(model, steps, checking, Progress.of(progress), output)
+    origin, checking, _ = as_onnx(model, checking, stages := Progress.of(progress))
+    return convert_model(origin, steps, checking, stages, output)
 
 
 def _as_conversion(given: Conversion | Callable[[Model], Any]) -> Conversion:

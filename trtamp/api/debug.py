@@ -19,7 +19,6 @@ from trtamp.debugging.suspects import MOST_MEASURED, describe, measure_effects, 
 from trtamp.debugging.undo_smoothing import with_same_smoothing
 from trtamp.errors import InputError, listed
 from trtamp.files import PathLike, files_read, input_files
-from trtamp.graph.load import ModelSource
 from trtamp.graph.model import Model
 from trtamp.graph.split_scales import join_weight_scales
 from trtamp.graph.type_counts import has_quantizers, types_in
@@ -35,6 +34,7 @@ from trtamp.passes.speedups import speedups_of
 from trtamp.passes.standard import prepare_graph
 from trtamp.progress import Progress
 from trtamp.serving.engine_check import engine_results, follows
+from trtamp.torch_export import ModelOrModule
 from trtamp.verification.layerwise.match_tensors import Pairing, pair_tensors
 from trtamp.verification.layerwise.trace import Tracer
 from trtamp.verification.reference import Reference
@@ -46,7 +46,7 @@ _STEERING_SAMPLES = 24
 
 @configurable(CompareOptions)
 def debug(
-    source: ModelSource,
+    source: ModelOrModule,
     candidate: CandidateSource,
     data: Data,
     *,

@@ -25,6 +25,7 @@ from trtamp.options import TrainOptions, command_line
 from trtamp.progress import Progress
 from trtamp.reporting.destination import check_destination
 from trtamp.reporting.result import Draft, Result, deliver
+from trtamp.torch_export import ModelOrModule, as_onnx
 from trtamp.verification.input_probe import InputProbe
 from trtamp.verification.reference import Reference
 from trtamp.verification.tolerance import parse_tolerance
@@ -39,7 +40,7 @@ _WITH_LABELS = "top1-drop=0.01"
 
 @configurable(TrainOptions)
 def finetune(
-    model: ModelSource, output: PathLike | None = None, *, progress: bool | Progress = False, **options: Any
+    model: ModelOrModule, output: PathLike | None = None, *, progress: bool | Progress = False, **options: Any
 ) -> Result:
     """Quantization-aware training, and then what `compile` does. `options` are the fields of `TrainOptions`.
 
@@ -63,8 +64,9 @@ def finetune(
         from trtamp.qat.trainer import choose_device  # without PyTorch, this says how to get it
 
     choose_device(chosen.device)
+    origin, chosen, notes = as_onnx(model, chosen, stages)
     try:
-        result = deliver(_Finetuning(model, chosen, place, stages).run, output, files)
+        result = deliver(lambda: _Finetuning(origin, chosen, place, stages).run().noting(notes), output, files)
     except TrtampError as error:
         if error.result is not None and place is not None and os.path.exists(place):
             error.add_note(f"To train on from '{place}', run this again with more --minutes, --steps or --epochs.")

@@ -31,6 +31,7 @@ from trtamp.reporting.result import Result
 from trtamp.runtime.builder import BuildJob
 from trtamp.runtime.plugin_library import plugin_paths
 from trtamp.runtime.targets import choose_target, has_gpu
+from trtamp.torch_export import ModelOrModule, as_onnx
 from trtamp.verification.emulate import simulated_outputs
 from trtamp.verification.input_probe import InputProbe
 from trtamp.verification.reference import Reference
@@ -117,8 +118,9 @@ class ModelPair:
 
 
 def open_pair(
-    source: ModelSource, candidate: CandidateSource, options: CompareOptions, progress: Progress
+    source: ModelOrModule, candidate: CandidateSource, options: CompareOptions, progress: Progress
 ) -> ModelPair:
+    source, options, _ = as_onnx(source, options, progress)
     if options.data is None:
         raise InputError("A comparison needs real inputs. Give --data.")
     with progress.stage("load"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -30,10 +31,19 @@ from trtamp.graph.shape_inference import infer_types
 ModelSource = PathLike | onnx.ModelProto
 
 
+def is_module(source: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(source, torch.nn.Module)
+
+
 def load_model(source: ModelSource, libraries: Iterable[PathLike] = ()) -> Model:
     """Read a model and infer its types. A proto that is passed in is not changed."""
+    if is_module(source):
+        raise InputError(
+            'This needs an ONNX model. Export the module with trtamp.convert(module, "model.onnx", data=samples).'
+        )
     if not isinstance(source, str | os.PathLike | onnx.ModelProto):
-        raise InputError(f"A model is a path or an onnx.ModelProto, not a {type(source).__name__}.")
+        raise InputError(f"A model is a path, an onnx.ModelProto or a torch.nn.Module, not a {type(source).__name__}.")
     try:
         if isinstance(source, onnx.ModelProto):
             model = _imported(source, WeightReader(None), {}, "The model")

@@ -98,6 +98,9 @@ class Draft:
     def described(self, **changes: Any) -> Draft:
         return replace(self, manifest=self.manifest.replace(**changes))
 
+    def noting(self, notes: tuple[str, ...]) -> Draft:
+        return self.described(notes=(*notes, *self.manifest.notes))
+
     def unless_failed(self) -> Draft:
         """For a draft that is only a step on the way. Its failure is raised as a result's would be."""
         if self.failure:

@@ -21,7 +21,7 @@ from trtamp.graph.model import Variable
 from trtamp.lazy_arrays import open_arrays
 from trtamp.options import DataOptions
 
-_ARRAYS = {".npy", ".npz"}
+ARRAYS = {".npy", ".npz"}
 # HEIC cannot be decoded. It is listed so that it is refused, and not passed over.
 _IMAGES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif", ".heic"}
 _IMAGES |= {".ppm", ".pgm", ".pbm", ".pnm"}
@@ -29,7 +29,7 @@ _AUDIO = {".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".a
 _AUDIO |= {".m4a", ".aac", ".wma"}  # refused, like HEIC
 _TEXTS = {".txt", ".csv", ".tsv", ".jsonl", ".ndjson"}
 _ARCHIVES = {".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar", ".zip"}
-_SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?", re.DOTALL)
+SCRIPT = re.compile(r"(.+\.py)(?::(\w+))?", re.DOTALL)
 
 
 class Decoding(NamedTuple):
@@ -45,7 +45,7 @@ def open_data(data: Any, inputs: Sequence[Variable], limit: int | None, decoding
     if decoding.options.preprocess is not None and decoding.options.tokenizer is not None:
         raise InputError("--preprocess is for images or audio, and --tokenizer for text. Give one, or prepare arrays.")
     if isinstance(data, str | os.PathLike):
-        if not os.path.isdir(data) and (script := _SCRIPT.fullmatch(os.fspath(data))):
+        if not os.path.isdir(data) and (script := SCRIPT.fullmatch(os.fspath(data))):
             with script_data(Path(script[1]), script[2] or DEFAULT_FUNCTION) as loaded:
                 return open_data(loaded, inputs, limit, decoding)
         return _open_path(Path(data), inputs, limit, decoding)
@@ -75,7 +75,7 @@ def _open_path(path: Path, inputs: Sequence[Variable], limit: int | None, decodi
     if suffix in _ARCHIVES:
         raise InputError(f"{what} is an archive. Unpack it, and give the folder.")
     alone = Listing(path.parent, [path.name])
-    if decoding.options.tokenizer is not None and suffix not in _ARRAYS:
+    if decoding.options.tokenizer is not None and suffix not in ARRAYS:
         from trtamp.data.readers.text import read_texts
 
         return read_texts(alone, inputs, limit, decoding.options.tokenizer)
@@ -105,7 +105,7 @@ def _open_files(
 
         return read_texts(replace(listing, names=names), inputs, limit, decoding.options.tokenizer)
     _refuse_decoding(decoding, what)
-    arrays = listing.only(_ARRAYS)
+    arrays = listing.only(ARRAYS)
     if any(stem_of(name) == "input_0" for name in listing.only({".pb"}).names):
         return read_test_sets(listing.only({".pb"}), inputs)
     if any(stem_of(name) != "labels" for name in arrays.names):
@@ -145,10 +145,10 @@ def is_text(data: Any) -> bool:
     """Whether `--tokenizer` would apply to it."""
     if isinstance(data, list | tuple):
         return bool(data) and all(_is_text(each) or isinstance(each, os.PathLike) for each in data)
-    if not isinstance(data, str | os.PathLike) or _SCRIPT.fullmatch(os.fspath(data)):
+    if not isinstance(data, str | os.PathLike) or SCRIPT.fullmatch(os.fspath(data)):
         return False
     return (
         bool(Listing.of_folder(Path(data)).only(_TEXTS).names)
         if os.path.isdir(data)
-        else suffix_of(Path(data).name) not in _ARRAYS
+        else suffix_of(Path(data).name) not in ARRAYS
     )
