@@ -113,6 +113,18 @@ def test_refinement_beats_plain_rounding():
     assert kit.worst_db(compiled(source, data=data)) > kit.worst_db(compiled(source, data=data, calibrator="max")) + 1
 
 
+def test_smoothing_tames_outlier_channels_and_a_fallback_to_fp8_survives_it():
+    loud = np.where(np.arange(64) % 16, 1, 30).astype(np.float32)
+    source = kit.model(
+        "(float[N,64] x) => (float[N,48] y) { [layer] y = MatMul(x, w) }", w=kit.weight(64, 48) / loud[:, None]
+    )
+    data = {"x": kit.normal(256, 64) * loud}
+    assert (
+        kit.worst_db(compiled(source, data=data, calibrator="max")) < 8 < 16 < kit.worst_db(compiled(source, data=data))
+    )
+    assert kit.types(compiled(source, data=data, tolerance="sqnr=25"))["layer"] == "fp8"
+
+
 def in_four_bits(result):
     return {name for layer in result.manifest.engine.layers if layer.four_bit for name in layer.nodes}
 

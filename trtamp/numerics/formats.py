@@ -43,7 +43,7 @@ class Format(NamedTuple):
 
     @property
     def is_floating(self) -> bool:
-        """Its error is relative, so clipping and smoothing gain nothing."""
+        """Its error is relative, so clipping gains nothing."""
         return "float" in self.dtype.name
 
     @property

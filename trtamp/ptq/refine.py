@@ -25,6 +25,7 @@ from trtamp.ptq.layer_inputs import Recorder
 from trtamp.ptq.smoothing import (
     Reader,
     channel_peaks,
+    choose_block_factors,
     choose_factors,
     choose_threshold,
     choose_weight_factors,
@@ -142,7 +143,7 @@ class _Refiner:
             siblings.setdefault(layer.input.name, []).append(layer)
         jobs = (
             []
-            if task.format.is_floating or (task.format.weights_only and not task.format.blocks)
+            if (task.format.is_floating or task.format.weights_only) and not task.format.blocks
             else self._jobs(siblings)
         )
         # A part of a Concat is scaled to match the other part, so it waits for that.
@@ -216,7 +217,8 @@ class _Refiner:
         if job[1] and job[1].window != slice(None):
             fixed = self._factors.get(job[0][0].input.name, np.ones(job[0][0].channels)).copy()
             fixed[job[1].window] = np.nan
-        factors = choose_weight_factors(readers, block) if block else choose_factors(readers, fixed)
+        in_blocks = choose_weight_factors if self._task.format.weights_only else choose_block_factors
+        factors = in_blocks(readers, block) if block else choose_factors(readers, fixed)
         # The graph multiplies by the inverse, which must be exact in FP16.
         return None if factors is None else 1 / (1 / factors).astype(FP16).astype(np.float64)
 

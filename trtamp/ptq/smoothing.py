@@ -107,6 +107,30 @@ def choose_weight_factors(readers: Sequence[Reader], block: int) -> np.ndarray |
     return best * (reach / best).max() if error(best) < _WORTHWHILE * error(np.ones(len(best))) else None
 
 
+def choose_block_factors(readers: Sequence[Reader], block: int) -> np.ndarray | None:
+    """For inputs and weights that are both in blocks. No tensor's peak rises, so its scale holds without them too.
+
+    A block's error goes with its inputs' power times its weights'. That is least where the two have the same profile.
+    """
+
+    def error(factors: np.ndarray) -> float:
+        return sum(
+            float(sums(each.power / factors**2) @ sums(each.gains * factors**2)) / each.signal for each in readers
+        )
+
+    def sums(values: np.ndarray) -> np.ndarray:
+        return values.reshape(-1, block).sum(1)
+
+    def profile(parts: list[np.ndarray]) -> np.ndarray:
+        total = np.sum(parts, axis=0)
+        return np.maximum(total / (total.max() or 1), _WIDEST_SPREAD**-2)
+
+    power = profile([each.power / (each.power.sum() or 1) for each in readers])
+    best = (power / profile([each.gains * each.power.sum() / each.signal for each in readers])) ** 0.25
+    reach = np.max([(peaks := channel_peaks(each.counts.sum(0))) / peaks.max() for each in readers], axis=0)
+    return best * (reach / best).max() if error(best) < _WORTHWHILE * error(np.ones(len(best))) else None
+
+
 def choose_threshold(siblings: Sequence[Reader], factors: np.ndarray) -> tuple[float, float]:
     """The threshold for the tensor that these layers read, once divided by `factors`, and its peak."""
     counts = siblings[0].counts.sum(0)
