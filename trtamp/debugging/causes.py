@@ -178,7 +178,10 @@ def _finding(
     stored = (
         node.inputs[0] for node in nodes if node.kind == "DequantizeLinear" and _weight(node.outputs[0]) is not None
     )
-    kind = next((QUANTIZED_NAMES.get(each.dtype, "int8") for each in stored), None)
+    kinds = [QUANTIZED_NAMES.get(each.dtype, "int8") for each in stored]  # NVFP4's scales are among them
+    kind = min(kinds, key=lambda each: QUANTIZED[each].bits, default=None)
+    if kind == "nvfp4" and unquantized <= _ROUNDING_EXPLAINS[QUANTIZED[kind].bits]:
+        return "rounding", "NVFP4 has too few bits for its input and weights"
     if kind and unquantized <= _ROUNDING_EXPLAINS[QUANTIZED[kind].bits]:
         return "weight rounding", f"its {kind} weights cause most of its error"
     if unquantized <= _NARROW_FLOATS_EXPLAIN:
