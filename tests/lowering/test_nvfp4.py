@@ -153,6 +153,25 @@ def test_a_transformer_builds_to_fp4_gemms_and_every_command_takes_it(tmp_path):
     assert sum(kind == "nvfp4" for kind in kit.types(again).values()) == 4
 
 
+def test_debug_blames_the_format_and_not_the_weights():
+    source = kit.mlp()
+    found = trtamp.debug(source, compiled(source).model, data=kit.noise(source))
+    assert {(each.node, each.cause) for each in found.suspects} == {("first", "rounding"), ("second", "rounding")}
+
+
+def test_by_estimate_fp4_pays_only_in_large_layers():
+    def times(rows, width):
+        source = kit.model(
+            f"(float[N,{width}] x) => (float[N,{width}] y) {{ y = MatMul(x, w) }}", w=kit.weight(width, width)
+        )
+        typed = (kit.convert(source, each, data=kit.noise(source), **plainly).model for each in ("fp8", "nvfp4"))
+        return [trtamp.estimate(each, gpu="rtx5050", shapes=f"x:{rows}x{width}")["latency_ms"][0] for each in typed]
+
+    plainly = {"tolerance": "none", "calibrator": "max", "placement": "fused"}
+    (fp8, fp4), (small_fp8, small_fp4) = times(8192, 2048), times(1, 64)
+    assert fp4 < fp8 and small_fp4 > small_fp8
+
+
 def test_any_rank_builds_and_what_cannot_have_fp4_takes_fp8():
     source = kit.model(
         """(float[N,32,4,4] x) => (float[N,32] y) {

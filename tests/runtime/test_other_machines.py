@@ -157,6 +157,11 @@ def inspected(*layers):
     return EngineInfo(backend="tensorrt", version="10.3", gpus=(), bytes=1, **listing._asdict())
 
 
+def test_an_fp4_gemms_fp8_scales_do_not_make_it_an_8_bit_layer():
+    (layer,) = inspected(("first", "gemm", ["FP4", "FP8", "FP4", "FP8"], {})).layers
+    assert layer.four_bit and not layer.eight_bit
+
+
 def test_a_tensorrt_build_is_confirmed_through_the_inspector_in_every_profile():
     plan = convert(source := mlp(), "int8", data=noise(source)).plan
     packed = "Thirty-two wide channel vectorized row major Int8 format"
