@@ -17,7 +17,7 @@ from trtamp.errors import GpuFault
 from trtamp.graph.load import load_model
 from trtamp.runtime import cuda_packages
 from trtamp.runtime.builder import BuildJob
-from trtamp.runtime.device_arrays import device_array
+from trtamp.runtime.device_arrays import DEFAULT_STREAM, device_array
 from trtamp.runtime.execution import LoadedEngine
 from trtamp.runtime.gpu import Buffer, open_gpu
 from trtamp.runtime.trt_library import open_library
@@ -159,7 +159,8 @@ def test_a_cache_never_crosses_to_the_host(stand_in, compiled):
         )
 
 
-def test_a_device_output_is_shared_by_both_protocols_and_waits_for_its_reader(stand_in, compiled):
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_device_output_is_shared_by_both_protocols_and_waits_for_its_reader(stand_in, compiled, own_stream):
     folder = compiled(
         model("(float[4] x) => (float[4] y) { y = Neg(x) }"), precision="bf16", io_type="bf16", engine=True
     )
@@ -170,13 +171,16 @@ def test_a_device_output_is_shared_by_both_protocols_and_waits_for_its_reader(st
         assert (shared.address, shared.shape, shared.dtype) == (y.address, (4,), x.dtype)
         assert y.__cuda_array_interface__["data"][0] == y.address and y.__dlpack_device__() == (2, 0)
         with gpu:
-            stream, (pinned, read) = gpu.cuda.Stream(1), (buffer := Buffer(gpu)).host((4,), x.dtype)
-            capsule = y.__dlpack__(stream=stream.handle)
+            stream = gpu.cuda.Stream(1).handle if own_stream else DEFAULT_STREAM
+            pinned, read = (buffer := Buffer(gpu)).host((4,), x.dtype)
+            capsule = y.__dlpack__(stream=stream)
             gpu.cuda.memcpy_dtoh_async(pinned, address := y.address, stream)
         del y, shared
         assert not gpu.spare_blocks  # the capsule keeps it
         del capsule
-        assert engine.infer({"x": 2 * x}, device_outputs=True)["y"].address == address
+        if own_stream:  # its owner destroys it, and the work on it goes on
+            stand_in.device.queues["destroyed"] = stand_in.device.queues.pop(stream)
+        assert engine.infer({"x": 2 * x}, device_outputs=True)["y"].address == address or own_stream
         np.testing.assert_array_equal(read, -x)
     del buffer
 

@@ -22,6 +22,11 @@ class _Block:
     readers: set[int] = field(default_factory=set)
     """The streams on which other libraries may still be reading it."""
 
+    @property
+    def is_reusable(self) -> bool:
+        """Any other stream may have been destroyed by now, so it cannot be waited for. Freeing waits for them all."""
+        return self.readers <= {DEFAULT_STREAM}
+
 
 class DeviceOutput:
     """An array on the GPU that no later call overwrites. It has DLPack and the CUDA array interface."""
@@ -62,7 +67,7 @@ def _block_for(gpu: Gpu, stream: Stream, nbytes: int) -> _Block:
     """Sizes go up by quarters of a power of two, so that a cache that grows by a token mostly finds a block again."""
     step, spare = 1 << max(nbytes.bit_length() - 3, 0), gpu.spare_blocks
     size = grown(0, -(-nbytes // step) * step)
-    for block in [each for each in spare[::-1] if each.nbytes == size]:
+    for block in [each for each in spare[::-1] if each.nbytes == size and each.is_reusable]:
         try:
             spare.remove(block)
         except ValueError:  # another thread was quicker
