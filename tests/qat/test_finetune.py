@@ -228,6 +228,19 @@ def test_the_command_ends_in_the_usual_folder(torch, tmp_path, capsys):
     assert {"model.onnx", "model.engine", "plan.json", "calibration.json"} <= set(facts["files"])
 
 
+@pytest.mark.parametrize("dtype", ["float", "uint8"])
+def test_images_are_augmented_on_the_device_that_trains(torch, dtype):
+    source = model(
+        f"({dtype}[N,3,8,8] x) => (float[N,16,6,6] y) {{ f = Cast<to=1>(x)  c = Conv(f, a)  y = Conv(c, b) }}",
+        a=weight(16, 3, 3, 3),
+        b=weight(16, 16, 1, 1),
+    )
+    data = np.random.default_rng(0).uniform(0, 255, (64, 3, 8, 8)).astype("float32" if dtype == "float" else dtype)
+    options = {"calibrator": "percentile", "percentile": 90}
+    varied, plain = (finetune(source, data, augment=each, **options) for each in (True, False))
+    assert "went from" in varied.summary() and varied.manifest.files != plain.manifest.files
+
+
 @pytest.mark.gpu
 def test_a_gpu_learns_as_much_as_the_cpu_repeats_itself_and_takes_its_checkpoints(torch, tmp_path):
     if not torch.cuda.is_available():

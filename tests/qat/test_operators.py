@@ -101,10 +101,10 @@ def test_augmented_images_keep_their_shape_type_and_range(layout, seed):
     axis, dtype = layout
     random = np.random.default_rng(seed)
     images = np.moveaxis(random.uniform(10, 255, (2, 3, 6, 9)), 1, axis).astype(dtype)
-    before, found = images.copy(), augmented({"x": images}, axis, random)["x"]
+    before, found = images.copy(), augmented({"x": images}, axis, random, torch.device("cpu"))["x"].numpy()
     assert (found.shape, found.dtype) == (
         images.shape,
-        dtype,
+        np.uint8 if dtype == np.uint8 else np.float32,
     ) and images.min() <= found.min() <= found.max() <= images.max()
     assert np.array_equal(images, before) and not np.array_equal(found, images)
 

@@ -48,7 +48,7 @@ class Teacher:
         model.graph.outputs = list(matched.values())
         if device.type == "cpu":  # ONNX Runtime takes a third of PyTorch's time there
             session = Session(reference_model(model), workers)
-            self._run = lambda feed: session.run({name: amp_cast(each, FP32) for name, each in feed.items()})
+            self._run = lambda feed: session.run({name: amp_cast(np.asarray(x), FP32) for name, x in feed.items()})
         else:
             network = float_network(blueprint).to(device)
             operands = network.operands()

@@ -213,9 +213,10 @@ class _Run:
 
         def gradients(index: int) -> Sequence[Tensor | None]:
             piece = batch[index]
-            feed = piece.feed()
+            feed: dict[str, Any] = piece.feed()
             if self.image_axis:
-                feed = augmented(feed, self.image_axis, np.random.default_rng([self.options.seed, step, index]))
+                random = np.random.default_rng([self.options.seed, step, index])
+                feed = augmented(feed, self.image_axis, random, self.network.phase.device)
             expected = self.teacher.answer(feed, None if self.image_axis else piece)
             found = self.network.run(feed, cut, self.objective.names)
             loss = self.objective.loss(found, expected, _labels(self.learning, piece)) * (len(piece.positions) / total)
