@@ -36,6 +36,7 @@ def test_safetensors_get_the_command_that_suits_their_folder():
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"\n<!DOCTYPE html>", "web page"),
         (b"\x1c\0\0\0TFL3", "tf2onnx"),
+        (b"vtrt\0\0\0\0", "TensorRT engine"),
         (pickle.dumps({"weights": [1.0]}), "never unpickles"),
     ],
 )

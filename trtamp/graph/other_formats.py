@@ -30,7 +30,7 @@ _MAGIC = (
     (0, b"\x89HDF", KERAS),
     (2, b"\0\0TFL3", TFLITE),  # without the zeros, these could be the name of an ONNX file's producer
     (2, b"\0\0ORTM", ORT),
-    (0, b"ftrt", ENGINE),
+    (1, b"trt", ENGINE),
     (0, b"\x93NUMPY", ARRAYS),
     (0, b"version https://git-lfs", POINTER),
     (0, b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20", CHECKPOINT),  # from before PyTorch 1.6

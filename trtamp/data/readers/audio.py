@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import soxr
+from threadpoolctl import threadpool_limits
 
 from trtamp.data.batch_layout import Feed, lay_out
 from trtamp.data.catalog import Contents, stratified
@@ -29,7 +30,8 @@ def read_audio(listing: Listing, inputs: Sequence[Variable], limit: int | None, 
         feed = steps.feed(_clip(listing.root / listing.names[place], steps.rate, steps.longest))
         return {name: array[None] for name, array in feed.items()}
 
-    tables = [lay_out(inputs, spool.append(each), "--preprocess", False) for each in in_parallel(decode, places)]
+    with threadpool_limits(1, "blas"):  # each core has a clip of its own
+        tables = [lay_out(inputs, spool.append(each), "--preprocess", False) for each in in_parallel(decode, places)]
     return Contents(tables, listing.catalog(places))
 
 

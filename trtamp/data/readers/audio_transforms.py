@@ -86,9 +86,11 @@ def log_mel(clip: np.ndarray, frames: int, mels: int) -> np.ndarray:
     centred = np.pad(heard, _WINDOW // 2, mode="reflect")
     windows = np.lib.stride_tricks.sliding_window_view(centred, _WINDOW)[::_HOP][:frames]
     spectrum = np.fft.rfft(windows * np.hanning(_WINDOW + 1)[:-1])
-    levels = np.full((mels, frames), np.log10(_SILENCE))
-    levels[:, : len(windows)] = np.log10(np.maximum(_mel_filters(mels) @ (np.abs(spectrum) ** 2).T, _SILENCE))
-    return ((np.maximum(levels, levels.max() - _RANGE) + 4) / 4).astype(FP32)
+    levels = np.log10(np.maximum(_mel_filters(mels) @ (np.abs(spectrum) ** 2).T, _SILENCE))
+    floor = max(levels.max() - _RANGE, np.log10(_SILENCE))
+    features = np.full((mels, frames), (floor + 4) / 4, FP32)
+    features[:, : len(windows)] = (np.maximum(levels, floor) + 4) / 4
+    return features
 
 
 @cache
