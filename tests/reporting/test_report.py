@@ -154,3 +154,8 @@ def test_exact_nodes_lie_on_a_line_of_their_own():
 def test_a_narrow_page_does_not_scroll_sideways(result, tmp_path):
     script = "return [innerWidth < 600, document.documentElement.scrollWidth <= innerWidth];"
     assert browse(page(result), script, tmp_path, "--window-size=500,800") == "true,true"
+
+
+def test_no_check_is_shown_as_met_on_generated_inputs():
+    html = page(kit.convert(kit.mlp()))
+    assert "The inputs were generated" in html and ">met" not in html
