@@ -40,7 +40,7 @@ def _model(source: ModelSource) -> dict[str, Any]:
         "sha256": model.digest,
         "opset": model.opset,
         "weight_bytes": model.weight_bytes(),
-        "metadata": {entry.key: entry.value for entry in model.header.metadata_props},
+        "metadata": model.metadata,
         "inputs": {each.name: tensor_info(each).as_json() for each in model.inputs},
         "outputs": {each.name: tensor_info(each).as_json() for each in model.outputs},
         "operators": census(nodes),

@@ -20,7 +20,7 @@ from trtamp.errors import InputError, MachineError, listed
 from trtamp.files import PathLike
 from trtamp.graph.load import ModelSource, load_model
 from trtamp.graph.model import Model
-from trtamp.graph.pipeline_stamp import pipeline_of, with_witnesses
+from trtamp.graph.pipeline_stamp import pipeline_of, with_inner_scores
 from trtamp.graph.subgraph import cut_at
 from trtamp.graph.type_counts import narrowest_type
 from trtamp.lowering.lower import fit_for_tensorrt
@@ -141,7 +141,7 @@ def open_pair(
     inputs = InputProbe(model, options)
     with progress.stage("read data"):
         read = inputs.read(options.data, options.samples)
-    names = list(first.saved[0]) if first.saved else simulated_outputs(with_witnesses(model))
+    names = list(first.saved[0]) if first.saved else simulated_outputs(with_inner_scores(model))
     limits = parse_tolerance(options, narrowest_type(second.model) if second.model else "int8", names)
     reference = Reference.kept(model, read, progress, batch_by_batch(first.saved, read) if first.saved else None)
     verifier = Verifier.of(

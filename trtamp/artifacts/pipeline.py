@@ -139,6 +139,6 @@ class Pipeline(Report):
     bounds: Bounds | None = None
 
     @property
-    def witnesses(self) -> list[str]:
+    def inner_scores(self) -> list[str]:
         """The scores that steps choose among. Verification measures them beside the outputs."""
         return [step.inner(name) for step in self.steps if step.picks for name in step.reads]

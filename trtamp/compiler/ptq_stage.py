@@ -91,7 +91,7 @@ def run_ptq(setup: Setup, output: PathLike | None) -> PtqResult:
     recipe = recipe_of(setup, sites.unprofitable)
     # A rewritten quantizer flips roundings, so only the source itself can be the reference of a model that has any.
     # The same holds for an NMS with fixed shapes, and a recording has none of the scores that a last step reads.
-    picks = setup.pipeline and (setup.pipeline.bounds or setup.pipeline.witnesses)
+    picks = setup.pipeline and (setup.pipeline.bounds or setup.pipeline.inner_scores)
     recording = Recording() if setup.tolerance.enforced and not (has_quantizers(model) or picks) else None
     with setup.progress.stage("load"):
         earlier = find_earlier(setup, recipe, output)

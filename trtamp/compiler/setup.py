@@ -25,7 +25,7 @@ from trtamp.errors import InputError, listed
 from trtamp.graph.load import ModelSource, load_model
 from trtamp.graph.macs import count_macs
 from trtamp.graph.model import Model
-from trtamp.graph.pipeline_stamp import with_witnesses
+from trtamp.graph.pipeline_stamp import with_inner_scores
 from trtamp.graph.subgraph import cut_at
 from trtamp.graph.type_counts import has_quantizers
 from trtamp.numerics import BF16, CALIBRATED, DTYPES, FP32, QUANTIZED, Precision, amp_cast
@@ -115,9 +115,9 @@ def set_up(origin: ModelSource, request: Request, progress: Progress) -> Setup:
         source, stored = _loaded(origin, request, replay, types)
     assembly, reading = assembled(source, options, replay, target, progress)
     source, stored = assembly.reference(), stored and for_the_pipeline(stored, assembly.pipeline)
-    tolerance = parse_tolerance(options, precision, simulated_outputs(with_witnesses(source)))
+    tolerance = parse_tolerance(options, precision, simulated_outputs(with_inner_scores(source)))
     notes = [*plugins.notes, *(target.notes if target else ()), *_caveats(source)]
-    typed = any((each.key, each.value) == (PRECISION_STAMP, precision) for each in source.header.metadata_props)
+    typed = source.metadata.get(PRECISION_STAMP) == precision
     given = parse_profiles(options.shapes, source.inputs) or list(replay.profiles if replay else ())
     check_profiles(given, source.inputs)
     needs_proof = _needs_proof(request, replay and replay.replace(profiles=tuple(given)), typed)
@@ -273,8 +273,7 @@ def _context(
 
 
 def stamped(typed: Model, plan: Plan) -> Model:
-    entries = typed.header.metadata_props
     for key, value in ((PRECISION_STAMP, plan.precision), (SPEEDUPS_STAMP, " ".join(plan.speedups))):
         if value:
-            (next((each for each in entries if each.key == key), None) or entries.add(key=key)).value = value
+            typed.set_metadata(key, value)
     return typed

@@ -123,6 +123,13 @@ class Model:
     def outputs(self) -> list[Variable]:
         return self.graph.outputs
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {entry.key: entry.value for entry in self.header.metadata_props}
+
+    def set_metadata(self, key: str, value: str) -> None:
+        onnx.helper.set_model_props(self.header, self.metadata | {key: value})
+
     def graphs(self) -> list[gs.Graph]:
         return [self.graph, *(body for node in self.nodes() for body in node.bodies)]
 

@@ -12,7 +12,7 @@ _KEY = "trtamp.pipeline"
 
 
 def pipeline_of(model: Model) -> Pipeline | None:
-    text = next((each.value for each in model.header.metadata_props if each.key == _KEY), None)
+    text = model.metadata.get(_KEY)
     try:
         return None if text is None else Pipeline.model_validate_json(text)
     except ValidationError as error:
@@ -20,20 +20,18 @@ def pipeline_of(model: Model) -> Pipeline | None:
 
 
 def stamp_pipeline(model: Model, pipeline: Pipeline) -> None:
-    entries = model.header.metadata_props
-    entry = next((each for each in entries if each.key == _KEY), None) or entries.add(key=_KEY)
-    entry.value = pipeline.model_dump_json()
+    model.set_metadata(_KEY, pipeline.model_dump_json())
 
 
-def witnesses_of(model: Model) -> list[str]:
-    """Those that are no outputs anyway."""
+def inner_scores_of(model: Model) -> list[str]:
+    """The scores that its last steps choose among, unless they are outputs too."""
     pipeline, outputs = pipeline_of(model), {each.name for each in model.outputs}
-    return [name for name in (pipeline.witnesses if pipeline else ()) if name not in outputs]
+    return [name for name in (pipeline.inner_scores if pipeline else ()) if name not in outputs]
 
 
-def with_witnesses(source: Model) -> Model:
+def with_inner_scores(source: Model) -> Model:
     """The model with the scores that its last steps choose among as further outputs."""
-    if not (names := witnesses_of(source)):
+    if not (names := inner_scores_of(source)):
         return source
     model = source.copy()
     tensors = model.tensors()

@@ -37,5 +37,4 @@ def replay_speedups(model: Model, context: Context) -> int:
 
 
 def speedups_of(typed: Model) -> list[str]:
-    stamps = (each.value for each in typed.header.metadata_props if each.key == SPEEDUPS_STAMP)
-    return [name for name in next(stamps, "").split() if name in SPEEDUPS]
+    return [name for name in typed.metadata.get(SPEEDUPS_STAMP, "").split() if name in SPEEDUPS]

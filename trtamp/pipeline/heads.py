@@ -40,7 +40,7 @@ def describe_head(survey: Survey, names: Sequence[str], settings: Mapping[str, A
             f"The model picks its own detections, {outputs}, and --postprocess nms expects {EXPECTED}. Drop the step, "
             "or cut the model at its raw head with --outputs."
         )
-    notes = {each.key: each.value for each in model.header.metadata_props}
+    notes = model.metadata
     if notes.get("task") == "obb":
         raise InputError(f"The model's boxes, in {outputs}, are rotated, and nms takes upright ones. Drop the step.")
     geometry = settings.get("boxes", found.geometry)

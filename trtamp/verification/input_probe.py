@@ -29,7 +29,7 @@ from trtamp.errors import InputError
 from trtamp.graph.kv_cache import CacheSlot, find_cache
 from trtamp.graph.model import Model
 from trtamp.graph.ort_session import CustomOperatorError, RunError, Session
-from trtamp.graph.pipeline_stamp import pipeline_of, with_witnesses
+from trtamp.graph.pipeline_stamp import pipeline_of, with_inner_scores
 from trtamp.numerics import FP32, amp_cast
 from trtamp.options import DataOptions
 from trtamp.verification.chunks import Outputs
@@ -47,7 +47,7 @@ class InputProbe:
 
     @cached_property
     def _session(self) -> Session:
-        return Session(reference_model(with_witnesses(self.source)), optimize=False)
+        return Session(reference_model(with_inner_scores(self.source)), optimize=False)
 
     @cached_property
     def cache(self) -> list[CacheSlot]:

@@ -11,7 +11,7 @@ from trtamp.data.samples import Batch, Samples
 from trtamp.data.spool import Spool
 from trtamp.errors import InputError
 from trtamp.graph.model import Model
-from trtamp.graph.pipeline_stamp import with_witnesses
+from trtamp.graph.pipeline_stamp import with_inner_scores
 from trtamp.progress import Progress
 from trtamp.verification.chunks import Outputs
 from trtamp.verification.simulator import SimulatorRunner, as_array
@@ -55,7 +55,7 @@ class Reference:
         if self.spool is not None:
             yield from zip(self.samples, self.spool, strict=True)
             return
-        with SimulatorRunner(with_witnesses(self.source), self.samples.calls, rounding=False) as runner:
+        with SimulatorRunner(with_inner_scores(self.source), self.samples.calls, rounding=False) as runner:
             yield from runner.run_all(self.samples, self.progress, "reference")
 
     def outputs(self) -> Iterable[Outputs]:

@@ -16,7 +16,7 @@ from trtamp.artifacts.verification import Method, Origin, OutputErrors, Verifica
 from trtamp.data.samples import Batch, Samples
 from trtamp.graph.model import Model
 from trtamp.graph.ort_session import RunError
-from trtamp.graph.pipeline_stamp import with_witnesses, witnesses_of
+from trtamp.graph.pipeline_stamp import inner_scores_of, with_inner_scores
 from trtamp.numerics import FP32
 from trtamp.progress import Progress
 from trtamp.verification.chunks import Chunk, Outputs, chunked
@@ -80,7 +80,7 @@ class Verifier:
         self.reference, self.samples, self.metrics, self.tolerance = reference, reference.samples, metrics, tolerance
         self._origin, self._labels, self._stage = origin, labels, stage
         self._uncollected = 0
-        self._witnesses = set(witnesses_of(reference.source))
+        self._inner_scores = set(inner_scores_of(reference.source))
 
     @classmethod
     def of(
@@ -127,7 +127,7 @@ class Verifier:
         if self._uncollected > _WORTH_COLLECTING:
             gc.collect()  # graphs are cycles, and an earlier candidate's still holds its weights
             self._uncollected = 0
-        return SimulatorRunner(with_witnesses(candidate), self.samples.calls)
+        return SimulatorRunner(with_inner_scores(candidate), self.samples.calls)
 
     def simulate(self, runner: SimulatorRunner) -> Observed:
         return self.observe(runner.run_all(self.samples, self.reference.progress, self._stage))
@@ -141,7 +141,7 @@ class Verifier:
         )
         try:
             for chunk in chunked(triples, self._labels):
-                seen.hidden |= self._witnesses - chunk.candidate.keys()
+                seen.hidden |= self._inner_scores - chunk.candidate.keys()
                 for name, reference in (each for each in chunk.reference.items() if each[0] not in seen.hidden):
                     candidate = chunk.candidate.get(name)
                     if fault := breakage(reference, candidate, name in unordered):
@@ -176,7 +176,7 @@ class Verifier:
         general = [Reading(seen.crash, math.inf)] if seen.crash else _in_outputs(readings)
         if tolerance.check and seen.whole and not _failures(general):
             sides = (_joined([each.reference for each in seen.whole]), _joined([each.candidate for each in seen.whole]))
-            shown = ({name: each for name, each in side.items() if name not in self._witnesses} for side in sides)
+            shown = ({name: each for name, each in side.items() if name not in self._inner_scores} for side in sides)
             general += [] if tolerance.check(*shown) else [Reading("the tolerance function returned false", math.inf)]
         worst = dict.fromkeys(seen.culprits, math.inf)
         for index in np.argsort(-noise, kind="stable")[:_WORST_SAMPLES]:
