@@ -57,11 +57,14 @@ def test_a_module_in_training_compiles_from_a_generator_and_is_left_as_it_was(ca
 
 
 def test_lengths_that_vary_together_are_one_dynamic_axis_and_outputs_keep_their_names():
-    module = net(lambda self, x, mask: {"x": (self.fc(x) * mask[..., None]).cumsum(-2), "none": None}).bfloat16()
+    module = net(
+        lambda self, x, mask: {"x": (self.fc(x) * mask[..., None]).cumsum(-2), "none": None, "half": x[:, ::2]}
+    ).bfloat16()
     data = [{"mask": torch.ones(n), "x": torch.randn(n, 16), "id": "a", "label": 1} for n in (3, 5, 9)]
     trtamp.convert(module, "m.onnx", data=data)
     found = trtamp.inspect("m.onnx")
     shapes = {name: each["shape"] for name, each in (found["inputs"] | found["outputs"]).items()}
+    assert shapes.pop("half") == ["batch", "half_dim1", 16]
     assert shapes == {"x": ["batch", "x_dim1", 16], "mask": ["batch", "x_dim1"], "x_output": ["batch", "x_dim1", 16]}
     assert module.fc.weight.dtype == torch.bfloat16
 

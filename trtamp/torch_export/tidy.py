@@ -37,16 +37,16 @@ def drop_annotations(graph: onnx_ir.Graph) -> None:
 
 
 def free_output_axes(graph: onnx_ir.Graph, calls: Sequence[Sequence[tuple[int, ...]]]) -> bool:
-    """Those that are declared with a size that some call did not give. Returns whether there were any."""
+    """Give a plain name to those that are declared as a formula, or with a size that some call did not give.
+
+    Returns whether there were any.
+    """
     changed = False
     for output, seen in zip(graph.outputs, zip(*calls, strict=True), strict=True):
         declared = list(output.shape or ())
-        sizes = [
-            f"{output.name}_dim{axis}"
-            if isinstance(size, int) and any(len(shape) == len(declared) and shape[axis] != size for shape in seen)
-            else size
-            for axis, size in enumerate(declared)
-        ]
-        if sizes != declared:
-            output.shape, changed = onnx_ir.Shape(sizes), True
+        for axis, size in enumerate(declared):
+            sizes = {shape[axis] for shape in seen if len(shape) == len(declared)}
+            if sizes - {size} if isinstance(size, int) else not str(size).isidentifier():
+                declared[axis] = f"{output.name}_dim{axis}"
+                output.shape, changed = onnx_ir.Shape(declared), True
     return changed
