@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from kit import mlp, normal
+from kit import convnet, mlp, normal
 
 from trtamp.cli import main
 
@@ -177,3 +177,13 @@ def test_progress_shows_on_a_terminal_and_ctrl_c_is_exit_130():
     shown += read_until(ours, b"untouched")
     assert child.wait() == 130 and b"Interrupted" in shown and b"Traceback" not in shown, shown
     assert snapshot() == before
+
+
+def test_two_processes_write_the_same_model_and_plan():
+    onnx.save(convnet(), "m.onnx")
+    np.savez("d.npz", x=normal(64, 16, 8, 8))
+    line = "compile m.onnx --data d.npz --precision int8 --placement full --tolerance sqnr=36 --no-engine -o out"
+    children = [start(line + seed, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"]
+    assert [each.wait() for each in children] == [0, 0]
+    for name in ("model.onnx", "plan.json", "calibration.json"):
+        assert Path("out1", name).read_bytes() == Path("out2", name).read_bytes()
