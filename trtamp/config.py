@@ -10,15 +10,12 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from trtamp.errors import InputError, one_line, suggestion
 from trtamp.files import HUB, PathLike, read_text
 from trtamp.flags import Declared, Options
 from trtamp.options import CONFIGURABLE, TrainOptions
-
-Parameters = ParamSpec("Parameters")
-Made = TypeVar("Made")
 
 _DATA = ("data", "eval_data")
 _PATHS = {"model", "source", "candidate", "path", "paths", "output", "merge", "reproduce"}
@@ -85,7 +82,7 @@ class _Setting:
         return os.path.join(folder, os.path.expanduser(text))
 
 
-def configurable(
+def configurable[**Parameters, Made](
     options: type[Options] | None = None,
 ) -> Callable[[Callable[Parameters, Made]], Callable[Parameters, Made]]:
     """Give a command's function the keyword `config`. Its `**options` are the fields of `options`."""

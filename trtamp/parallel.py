@@ -6,17 +6,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
 
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_parallel(
+def in_parallel[Item, Outcome](
     work: Callable[[Item], Outcome], items: Iterable[Item], workers: int | None = None
 ) -> Iterator[Outcome]:
     """Map in order. Only a few items are drawn ahead, so that a long stream takes constant memory."""

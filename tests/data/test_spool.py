@@ -22,7 +22,7 @@ def test_what_goes_in_comes_out_in_order_any_number_of_times(entries):
 
 
 def test_reading_back_parses_no_python_and_keeps_types_that_numpy_lacks(monkeypatch):
-    """`ast` is not thread-safe in Python 3.11.7, and servers compile and compare in threads."""
+    """`ast` is not thread-safe in some releases of Python, and servers compile and compare in threads."""
     spool, values = Spool(), np.arange(4).astype(ml_dtypes.bfloat16)
     spool.append({"x": values})
     monkeypatch.delattr("ast.literal_eval")

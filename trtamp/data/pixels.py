@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,19 +21,18 @@ from trtamp.options import DataOptions
 if TYPE_CHECKING:
     from trtamp.data.readers.image_transforms import Preprocessing
 
-Item = TypeVar("Item")
 
 UINT8 = np.dtype(np.uint8)
 _SLACK = 0.51  # grey levels
 _TRIED = 16
 
 
-def channels_last(shape: Sequence[Item], raw: RawInput) -> list[Item]:
+def channels_last[Item](shape: Sequence[Item], raw: RawInput) -> list[Item]:
     """One of the source model's shapes, as the engine has it."""
     return [*shape[:-3], *shape[-2:], shape[-3]] if raw.channels_first else list(shape)
 
 
-def channels_placed(shape: Sequence[Item], raw: RawInput) -> list[Item]:
+def channels_placed[Item](shape: Sequence[Item], raw: RawInput) -> list[Item]:
     """One of the engine's shapes, as the source model has it."""
     return [*shape[:-3], shape[-1], *shape[-3:-1]] if raw.channels_first else list(shape)
 

@@ -6,16 +6,13 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from queue import SimpleQueue
-from typing import Generic, TypeVar
 
 from trtamp.errors import InputError
-
-Item = TypeVar("Item")
 
 CLOSED = "The engine is closed. Open it again, or keep it open for as long as calls may come."
 
 
-class Pool(Generic[Item]):
+class Pool[Item]:
     def __init__(self, items: Iterable[Item]) -> None:
         self._idle = list(items)
         self._keys: list[object] = [None] * len(self._idle)

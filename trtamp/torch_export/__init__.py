@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 from trtamp.errors import InputError, MachineError
 from trtamp.graph.load import ModelSource, is_module
@@ -13,18 +13,17 @@ from trtamp.progress import Progress
 if TYPE_CHECKING:
     from torch.nn import Module
 
-Chosen = TypeVar("Chosen", bound=DataOptions)
-ModelOrModule: TypeAlias = "ModelSource | Module"
+type ModelOrModule = ModelSource | Module
 
 
-class AsOnnx(NamedTuple, Generic[Chosen]):
+class AsOnnx[Chosen: DataOptions](NamedTuple):
     model: ModelSource
     options: Chosen
     """With the samples in place of data that may come only once."""
     notes: tuple[str, ...] = ()
 
 
-def as_onnx(model: ModelOrModule, options: Chosen, progress: Progress) -> AsOnnx[Chosen]:
+def as_onnx[Chosen: DataOptions](model: ModelOrModule, options: Chosen, progress: Progress) -> AsOnnx[Chosen]:
     """Anything but a module is returned as it is."""
     if not is_module(model):
         return AsOnnx(model, options)

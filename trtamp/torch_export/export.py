@@ -22,7 +22,6 @@ from trtamp.files import Scratch, writing
 from trtamp.graph.load import load_model
 from trtamp.graph.model import Variable
 from trtamp.options import DataOptions
-from trtamp.torch_export import Chosen
 from trtamp.torch_export.axes import Axis, dynamic_axes, edge_feeds, trial_feeds
 from trtamp.torch_export.calls import Flat, ModuleFails, for_inference
 from trtamp.torch_export.check import check_export
@@ -44,7 +43,9 @@ class ExportedFile(os.PathLike[str]):
         return "MODEL"
 
 
-def export_module(given: torch.nn.Module, options: Chosen) -> tuple[ExportedFile, Chosen, tuple[str, ...]]:
+def export_module[Chosen: DataOptions](
+    given: torch.nn.Module, options: Chosen
+) -> tuple[ExportedFile, Chosen, tuple[str, ...]]:
     with for_inference(given) as module:
         flat, sets = read_for_module(module, options)
         profiles = parse_profiles(getattr(options, "shapes", ()), [Variable(name) for name in flat.names])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from trtamp.graph.model import Model, Node, Variable, producer
 from trtamp.graph.op_table import Trait, has, is_heavy
 from trtamp.verification.chunks import Chunk, chunked
 from trtamp.verification.reference import Reference
-
-Reading = TypeVar("Reading")
 
 _EXAMPLE_BYTES = 2**25
 
@@ -42,7 +40,7 @@ class Survey:
         for reference in self._references:
             yield from chunked(((batch, outputs, outputs) for batch, outputs in reference), None)
 
-    def reading(self, read: Callable[[Survey, str], Reading], name: str) -> Reading:
+    def reading[Reading](self, read: Callable[[Survey, str], Reading], name: str) -> Reading:
         """What several metrics need to know about an output, worked out once."""
         if (read, name) not in self._readings:
             self._readings[read, name] = read(self, name)
