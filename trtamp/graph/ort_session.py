@@ -119,7 +119,7 @@ def _with_exact_integer_sums(source: Model) -> Model:
     """
 
     def saturates(node: Node) -> bool:
-        if node.op not in _INTEGER_PRODUCTS:
+        if node.op not in _INTEGER_PRODUCTS or (node.op == "MatMulIntegerToFloat" and sums_integers_exactly()):
             return False
         own_zero, weight, _ = _INTEGER_PRODUCTS[node.op]
         activation = node.operand(own_zero) or node.inputs[0]
@@ -143,6 +143,20 @@ def _with_exact_integer_sums(source: Model) -> Model:
             nodes += [*builder.take(), node]
         graph.nodes = nodes
     return model
+
+
+@cache
+def sums_integers_exactly() -> bool:
+    """Whether this processor's uint8-by-int8 kernels add up the largest products without saturating."""
+    proto = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["" : {_KNOWN_OPSET}]>
+        g (uint8[32,64] a, int8[64,32] b, int8[1,64,4,8] x, uint8[32,64,1,1] w) => (int32[32,32] y, int32[1,32,4,8] z)
+        {{ y = MatMulInteger(a, b)  z = ConvInteger(x, w) }}"""
+    )
+    session = ort.InferenceSession(proto.SerializeToString(), _options(1, True), [CPU])
+    fills = {"a": np.uint8(255), "b": np.int8(-128), "x": np.int8(-128), "w": np.uint8(255)}
+    sums = session.run(None, {each.name: np.full(each.shape, fills[each.name]) for each in session.get_inputs()})
+    return all((each == 64 * 255 * -128).all() for each in sums)
 
 
 @cache

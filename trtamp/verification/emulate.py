@@ -26,27 +26,31 @@ from trtamp.numerics import FP16, FP32, NARROW
 from trtamp.rewrites.apply import Outcome, rewrite_nodes
 from trtamp.rewrites.table import OPSET, Parser, Row, row_for
 from trtamp.verification.accumulators import spell_out_attention, with_fp16_factor, with_fp16_sums
+from trtamp.verification.fast_forms import multiply_in_integers, round_fp8_by_adding
 
 NOT_AS_DECLARED = NARROW | {np.dtype(np.float64)}
 """The types that the simulator holds in FP32. TensorRT has no FP64, and runs it in FP32."""
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision")
 
 
-def emulate_in_fp32(source: Model, rounding: bool = True) -> Model:
+def emulate_in_fp32(source: Model, rounding: bool = True, every_tensor: bool = False) -> Model:
     """An all-FP32 copy that rounds where the typed model does.
 
-    It ends at the inputs of any operator that only TensorRT has.
+    It ends at the inputs of any operator that only TensorRT has. For speed, it lacks the tensors inside 8-bit layers,
+    unless `every_tensor` is asked for.
     """
     model = source.copy()
     _stop_before_opaque_nodes(model)
     expand_plugin_nodes(model)
     if model.opset >= OPSET:
         rewrite_nodes(model, partial(_stand_in, model.opset), Outcome())
+    # A large model's weights are widened one at a time while it runs, so that they are never all in memory twice.
+    lazily, fast = model.fp32_bytes() > LARGE_MODEL, rounding and not every_tensor
     if rounding:
         spell_out_attention(model)
+    if fast:
+        multiply_in_integers(model)
     in_fp16 = {node: how for node in model.nodes() if rounding and (how := _done_in_fp16(node))}
-    # A large model's weights are widened one at a time while it runs, so that they are never all in memory twice.
-    lazily = model.fp32_bytes() > LARGE_MODEL
     rounded = {
         tensor.name: tensor.dtype
         for node in model.nodes()
@@ -84,6 +88,8 @@ def emulate_in_fp32(source: Model, rounding: bool = True) -> Model:
                     builder.cast(builder.cast(exact, narrow), tensor)
             nodes += builder.take()
         graph.nodes = nodes
+    if fast:
+        round_fp8_by_adding(model)
     return model
 
 

@@ -60,7 +60,8 @@ class Tap:
 class Tracer:
     def __init__(self, pairing: Pairing, feeds: Sequence[Feed]) -> None:
         self.feeds = [{name: amp_cast(each, FP32) for name, each in feed.items()} for feed in feeds]
-        self.exact, self.rounded = reference_model(pairing.reference), emulate_in_fp32(pairing.candidate)
+        self.exact = reference_model(pairing.reference)
+        self.rounded = emulate_in_fp32(pairing.candidate, every_tensor=True)
         ours, theirs = self.exact.tensors(), self.rounded.tensors()
         twins = {name: twin for name, twin in pairing.twins.items() if name in ours and twin in theirs}
         self.pairing = Pairing(pairing.reference, pairing.candidate, twins)
