@@ -8,13 +8,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 WORDS, WIDTH, POSITIONS = 2048, 128, 256
 
 
-def decoder():
+def decoder(words=WORDS):
     """Its tied table makes each word most like itself, and one attention block disturbs that."""
     cache = "float[B,2,{},64]"
     return kit.model(
         f"""(int64[B,T] input_ids, int64[B,S] attention_mask, int64[B,T] position_ids,
              {cache.format("P")} "past_key_values.0.key", {cache.format("P")} "past_key_values.0.value")
-            => (float[B,T,{WORDS}] logits, {cache.format("S")} "present.0.key", {cache.format("S")} "present.0.value") {{
+            => (float[B,T,{words}] logits, {cache.format("S")} "present.0.key", {cache.format("S")} "present.0.value") {{
             [lookup] e = Gather(table, input_ids)  p = Gather(places, position_ids)  x = Add(e, p)
             [q] qm = MatMul(x, wq)  qr = Reshape(qm, apart)  qt = Transpose<perm=[0,2,1,3]>(qr)
             [k] km = MatMul(x, wk)  kr = Reshape(km, apart)  kt = Transpose<perm=[0,2,1,3]>(kr)
@@ -28,8 +28,8 @@ def decoder():
             [out] o = MatMul(j, wo)  h = Add(x, o)  [up] u = MatMul(h, wu)  r = Relu(u)  [down] d = MatMul(r, wd)
             z = Add(h, d)  n = LayerNormalization(z, gain)  t = Transpose(table)  [head] logits = MatMul(n, t) }}""",
         **{name: weight(WIDTH, WIDTH) for name in ("wq", "wk", "wv", "wo")},
-        **{"wu": weight(WIDTH, 4096), "wd": weight(4096, WIDTH, gain=2), "gain": np.full(WIDTH, 0.25, np.float32)},
-        **{"table": normal(WORDS, WIDTH), "places": normal(POSITIONS, WIDTH), "root": 0.125, "least": -1e4},
+        **{"wu": weight(WIDTH, 1024), "wd": weight(1024, WIDTH, gain=2), "gain": np.full(WIDTH, 0.25, np.float32)},
+        **{"table": normal(words, WIDTH), "places": normal(POSITIONS, WIDTH), "root": 0.125, "least": -1e4},
         **{"apart": np.int64([0, 0, 2, 64]), "joined": np.int64([0, 0, WIDTH]), "one": np.int64(1)},
         **{"one_two": np.int64([1, 2]), "one_three": np.int64([1, 3])},
     )

@@ -18,7 +18,7 @@ from trtamp.compiler.setup import Setup
 from trtamp.errors import InputError
 from trtamp.files import PathLike, digest_of, reading
 from trtamp.flags import Stage
-from trtamp.numerics import QUANTIZED
+from trtamp.numerics import FORMATS, QUANTIZED
 from trtamp.pipeline.calibrations import for_the_pipeline
 
 
@@ -37,6 +37,9 @@ def recipe_of(setup: Setup, unprofitable: Iterable[str]) -> Recipe | None:
     options, samples = setup.options, setup.data_split.calibration
     if samples is None or samples.generated or not isinstance(options.calibrator, str | None):
         return None
+    pins = tuple(f"{pin}={pin.type}" for pin in setup.request.pins)
+    if setup.request.max_size:  # its choice would rest on weights that were rounded for the last one
+        return None
     parts = [
         *(__version__, setup.source.digest, setup.precision, setup.model.opset, setup.plugins.kept),
         sorted(options.words(Stage.CALIBRATION)),
@@ -45,9 +48,10 @@ def recipe_of(setup: Setup, unprofitable: Iterable[str]) -> Recipe | None:
         [f"{pin}={pin.type}" for pin in setup.request.pins if pin.type in QUANTIZED],
         samples.hashes[samples.chosen].tolist(),
         *([setup.pipeline.as_json()] if setup.pipeline else []),
+        # Such weights are rounded for the mix of formats that these lead to.
+        *([setup.tolerance.text, pins] if FORMATS[setup.precision].weights_only else []),
     ]
-    pins = (f"{pin}={pin.type}" for pin in setup.request.pins)
-    return Recipe(fingerprint=hashlib.sha256(repr(parts).encode()).hexdigest(), pins=tuple(pins))
+    return Recipe(fingerprint=hashlib.sha256(repr(parts).encode()).hexdigest(), pins=pins)
 
 
 def find_earlier(setup: Setup, recipe: Recipe | None, output: PathLike | None) -> Earlier | None:

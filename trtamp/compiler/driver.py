@@ -79,7 +79,7 @@ def _unproven(setup: Setup, planner: Planner, evaluator: Evaluator) -> tuple[dic
 def _choose(setup: Setup, ptq: PtqResult, evaluator: Evaluator, given: Fallbacks) -> tuple[PtqResult, Choice]:
     if setup.data_split.validation is None:
         return ptq, Choice(ptq.planner.plan(given), None, given)
-    trials = Trials(ptq.planner, evaluator, given)
+    trials = Trials(ptq.planner, evaluator, given, ptq.refit)
     if ptq.sparing_peaks and trials.run(Split.ALL).verification.passed is False:
         # A layer's own error favours the thresholds that suit its background. Only the task can say which are right.
         other = ptq.sparing_peaks()
@@ -92,14 +92,20 @@ def _choose(setup: Setup, ptq: PtqResult, evaluator: Evaluator, given: Fallbacks
     )
     cost: Cost = MacCost(setup.macs, gives_up)
     if sites.is_on and FORMATS[setup.precision].weights_only:
-        cost = SizeCost(sites)
-        if budget := setup.request.max_size:
-            return ptq, within_size(
-                trials, ptq.own_noise(), cost, budget, lambda plan: stored_bytes(evaluator.lowered(plan))
-            )
-    elif sites.is_on and sites.placement == "fastest" and setup.precision in EIGHT_BIT:
+        return ptq, _smallest(setup, ptq, evaluator, trials)
+    if sites.is_on and sites.placement == "fastest" and setup.precision in EIGHT_BIT:
         cost = TimeCost(setup.pricing, sites, ptq.planner.plan(given), gives_up)
     return ptq, find_fallbacks(trials, ptq.own_noise, cost, ptq.earlier_fallbacks)
+
+
+def _smallest(setup: Setup, ptq: PtqResult, evaluator: Evaluator, trials: Trials) -> Choice:
+    """For weights that are quantized alone. Their sizes predict their effect better than their own errors do."""
+    cost = SizeCost(ptq.planner.assigner.sites)
+    if budget := setup.request.max_size:
+        return within_size(trials, cost, budget, lambda plan: stored_bytes(evaluator.lowered(plan)))
+    if not setup.tolerance.enforced and FORMATS[setup.precision].blocks:
+        return trials.refitted({}).run(Split.ALL)
+    return find_fallbacks(trials, lambda: cost.weights, cost, ptq.earlier_fallbacks)
 
 
 def _carry_out(setup: Setup, evaluator: Evaluator, choice: Choice) -> Attempt:

@@ -20,12 +20,14 @@ from trtamp.verification.chunks import chunked
 from trtamp.verification.emulate import without_quantizers
 from trtamp.verification.layerwise.error_jumps import jumps, tracer_for
 from trtamp.verification.metrics.language import Language
+from trtamp.verification.metrics.tensor import TensorMetric
 from trtamp.verification.reference import MOST_RECORDED_BYTES, Reference
 from trtamp.verification.simulator import SimulatorRunner
 from trtamp.verification.verifier import Observed, Verifier
 
 _SAMPLES = {Split.SEARCH: 64, Split.SENSITIVITY: 8}
 _HARD_SAMPLES = 2
+_FEWEST_TEXTS = 3  # a text's logits are large, and yet a few tokens cause most of its error
 _USUAL_OUTPUT_BYTES = 2**18
 _NEAR_MISS = 3.0
 _REROUNDED = 2.25  # rounding the same values anew doubles the squared difference
@@ -107,13 +109,15 @@ class Evaluator:
         """The validation set's figures stay. The checks are made again on all the samples together."""
         setup = self._setup
         unordered = {name for each in self.validation.metrics for name in each.unordered}
+        floors = (each for each in self.validation.metrics if isinstance(each, TensorMetric))
+        unmeasured = unordered | {each.outputs[0] for each in floors if not each.has_floors}
         logits = {
             each.scores.name
             for each in self.validation.metrics
             if isinstance(each, Language) and each.scores.axis == each.scores.rank - 1
         }
         with setup.progress.stage("verify"):
-            results = [(case, case.shortfalls(runner, unordered, logits)) for case in setup.stretched]
+            results = [(case, case.shortfalls(runner, unmeasured, unordered, logits)) for case in setup.stretched]
         run = (case for case, own in results if not case.next_shapes or all(each.excess <= 1 for each in own))
         found = found.replace(stretched=tuple(case.shapes for case in run))
         readings = [each for case, own in results if not case.next_shapes for each in own]
@@ -179,6 +183,8 @@ class Evaluator:
             # Large outputs hold more evidence each, and take long to compare.
             share = min(1.0, _USUAL_OUTPUT_BYTES * validation.samples.count / (validation.reference.nbytes + 1))
             count = round(_SAMPLES[split] * max(share, 1 / 8))
+            if any(isinstance(each, Language) for each in validation.metrics):
+                count = max(count, _FEWEST_TEXTS)
             samples = self._telling(self._rest if self._calibration else validation.reference, count)
             reference = Reference.kept(setup.source, samples, setup.progress)
             verifier = validation.on(reference, "search", labelled=split is Split.SEARCH)

@@ -16,7 +16,7 @@ from trtamp.compiler.describe import describe
 from trtamp.compiler.handover import build_request, save_reference
 from trtamp.compiler.ptq_stage import PtqResult
 from trtamp.compiler.report_data import illustrate
-from trtamp.compiler.search.trials import Choice
+from trtamp.compiler.search.trials import RUNGS, Choice
 from trtamp.compiler.setup import Setup
 from trtamp.errors import InputError, ToleranceError, TrtampError, listed
 from trtamp.numerics import PRECISIONS
@@ -144,7 +144,9 @@ def _plan_notes(setup: Setup, attempt: Attempt, shares: Mapping[str, float]) -> 
             reasons[each.reason] += 0 if each.type == plan.precision else macs.get(name, 0) if macs else 1
         amount, reason = f"only {share:.0%}" if share else "none", max(reasons, key=reasons.__getitem__)
         notes.append(
-            f"{plan.precision} was asked for, and {amount} of the MACs have that type. The main reason: {reason}."
+            f"Most layers take 8 bits to meet the tolerance. A looser --tolerance leaves more in {plan.precision}."
+            if any(reason == each.reason for each in RUNGS.values())
+            else f"{plan.precision} was asked for, and {amount} of the MACs have that type. The main reason: {reason}."
         )
     by_builder = (
         each for each in attempt.choice.fallbacks.values() if each.cause in (Cause.REFUSED, Cause.RAN_IN_FLOAT)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from trtamp.artifacts.plan import Plan, WeightEdit
 from trtamp.artifacts.refinement import RefinementFindings
 from trtamp.compiler.cache import find_earlier, recipe_of
 from trtamp.compiler.search.sensitivity import input_noise
+from trtamp.compiler.search.trials import Refit
 from trtamp.compiler.setup import Setup
 from trtamp.compiler.speed_stage import fastest_sites
 from trtamp.data.samples import read_samples
@@ -47,6 +49,7 @@ class PtqResult:
     notes: tuple[str, ...]
     sparing_peaks: Callable[[], PtqResult] | None = None
     """Refines again, with thresholds that clip far less."""
+    refit: Refit | None = None
 
     def own_noise(self) -> dict[str, float]:
         """Each layer's own error when it is quantized, as a share of its signal."""
@@ -92,15 +95,17 @@ def run_ptq(setup: Setup, output: PathLike | None) -> PtqResult:
     # A rewritten quantizer flips roundings, so only the source itself can be the reference of a model that has any.
     # The same holds for an NMS with fixed shapes, and a recording has none of the scores that a last step reads.
     picks = setup.pipeline and (setup.pipeline.bounds or setup.pipeline.inner_scores)
-    recording = Recording() if setup.tolerance.enforced and not (has_quantizers(model) or picks) else None
+    samples, records = setup.data_split.calibration, setup.tolerance.enforced and not (has_quantizers(model) or picks)
+    recording = Recording(samples.count) if samples and records else None
     with setup.progress.stage("load"):
         earlier = find_earlier(setup, recipe, output)
-    calibration, refiner = (earlier.calibration, None) if earlier else _calibrated(setup, sites, policy, recording)
+    calibration, refiner, refit = (
+        (earlier.calibration, None, None) if earlier else _calibrated(setup, sites, policy, recording)
+    )
     if earlier:
         notes.append("The calibration is that of the earlier compile of this model on this data.")
-    elif setup.data_split.calibration and (problem := cuda_problem()):
+    elif samples and (problem := cuda_problem()):
         notes.append(problem)
-    samples = setup.data_split.calibration
     real = not samples.generated if samples else bool(calibration and calibration.ranges)
     if not real and setup.needs_proof:
         notes.append(
@@ -125,6 +130,7 @@ def run_ptq(setup: Setup, output: PathLike | None) -> PtqResult:
             earlier.fallbacks if earlier else {},
             recording.spool if recording and recording.spool and recording.spool.nbytes else None,
             tuple(notes),
+            refit=refit,
         )
 
     if earlier:
@@ -138,7 +144,7 @@ def run_ptq(setup: Setup, output: PathLike | None) -> PtqResult:
 
 def _calibrated(
     setup: Setup, sites: Sites, policy: Policy, recording: Recording | None
-) -> tuple[Calibration | None, Refiner | None]:
+) -> tuple[Calibration | None, Refiner | None, Refit | None]:
     """Stored scales are kept. Where they came without ranges, as in a TensorRT cache, the samples add those."""
     options, model, stored, progress = setup.options, setup.model, setup.stored, setup.progress
     request = setup.request
@@ -175,14 +181,20 @@ def _calibrated(
         )
         calibration = choose_scales(calibration, "max" if unclipped else calibrator, options.percentile, progress)
     if task is None:
-        return calibration, None
+        return calibration, None, None
 
     def refiner(sparing_peaks: bool) -> tuple[dict[WeightEdit, np.ndarray], RefinementFindings]:
         with progress.stage("refine", len(task.layers), "layer") as advance:
             refined = refine(replace(task, clipping=RARE_PEAKS) if sparing_peaks else task, recorder, advance)
         return refined.edits, refined.findings
 
-    return calibration, refiner
+    free = [each for each in task.layers if each.node not in task.lookups]
+    if not (samples and free and task.format.weights_only):
+        return calibration, refiner, None
+    from trtamp.ptq.sequential import enough_of, round_sequentially
+
+    enough = enough_of(samples, {each: recorder.rows_seen(each) for each in free})
+    return calibration, refiner, partial(round_sequentially, model, {each.node.name for each in free}, enough, progress)
 
 
 def _with_stretched(setup: Setup, ranges: Ranges) -> Ranges:

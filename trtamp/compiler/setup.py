@@ -28,7 +28,7 @@ from trtamp.graph.model import Model
 from trtamp.graph.pipeline_stamp import with_inner_scores
 from trtamp.graph.subgraph import cut_at
 from trtamp.graph.type_counts import has_quantizers
-from trtamp.numerics import BF16, CALIBRATED, DTYPES, FP32, QUANTIZED, Precision, amp_cast
+from trtamp.numerics import BF16, CALIBRATED, DTYPES, FORMATS, FP32, QUANTIZED, Precision, amp_cast
 from trtamp.options import CompileOptions
 from trtamp.passes.context import Context
 from trtamp.passes.speedups import SPEEDUPS_STAMP
@@ -135,7 +135,9 @@ def set_up(origin: ModelSource, request: Request, progress: Progress) -> Setup:
     assembly, unsized = assembly.sized(data_split.real, tolerance.enforced, progress)
     with progress.stage("read data"):
         bounded = assembly.for_the_engine()
-        given = given or inputs.decoder_profiles(options.context)
+        # TensorRT-RTX stores each profile's kernels, and fits them to a call's shapes only when it runs.
+        smallest = FORMATS[precision].weights_only and target is not None and target.backend == "rtx"
+        given = given or inputs.decoder_profiles(options.context, fewest=smallest)
         profiles = inputs.profiles(given, data_split.shapes(stored), data_split.validation)
         batching = examine_batching(bounded, data_split.validation or inputs.generate(profiles))
         stretched, unrun = (

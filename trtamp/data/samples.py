@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -43,6 +43,14 @@ class Batch(NamedTuple):
         return array[: self.real] if array.shape[:1] == self.positions.shape else array
 
 
+class Prompt(NamedTuple):
+    """The call that made another call's cache."""
+
+    feed: Feed
+    presents: Mapping[str, str]
+    """By input of the later call: the output of this one that it takes."""
+
+
 @dataclass(frozen=True)
 class Samples:
     """Iterating gives batches, always the same ones and in the data's order."""
@@ -60,6 +68,8 @@ class Samples:
     generated: bool = False
     joins: bool = True
     """False for a model that declares a free batch axis but runs only one sample at a time."""
+    prompts: Mapping[int, Prompt] = field(default_factory=dict)
+    """For the calls of a decoder that read a cache, by position."""
 
     @property
     def count(self) -> int:
@@ -91,6 +101,14 @@ class Samples:
         """About how many batches a pass has."""
         per_call = self.tables[0].units_per_call if self.joins else 1
         return max(1, int(self.chosen.sum()) // per_call, min(len(self.tables), int(self.chosen.sum())))
+
+    def on_own_cache(self, batch: Batch, run: Callable[[Feed], Mapping[str, np.ndarray]]) -> Batch:
+        """The batch with the cache that `run` makes of its prompt, in place of FP32's."""
+        if (prompt := self.prompts.get(int(batch.positions[0]))) is None:
+            return batch
+        outputs = run(prompt.feed)
+        own = {past: outputs[present] for past, present in prompt.presents.items() if present in outputs}
+        return batch._replace(feed=batch.feed | own)
 
     def one(self) -> Feed:
         return next(iter(replace(self, joins=False))).feed

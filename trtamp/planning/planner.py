@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 
-from trtamp.artifacts.plan import Cause, Decision, Plan
+import numpy as np
+
+from trtamp.artifacts.plan import Cause, Decision, Plan, WeightEdit
 from trtamp.errors import InputError
 from trtamp.graph.model import KEEP_MARK, Node
 from trtamp.graph.pins import Pin, resolve_pins
@@ -42,6 +45,11 @@ class Planner:
             self._rules = ListPolicy(analysis, self._low, policy, narrow_inputs=blank.io_type == self._low)
         denied = {node for node in analysis.signatures if policy.denies(node) or node.name in analysis.unsimulated}
         self._barred = denied.union(self._rules.exact if self._rules else ())
+
+    def with_edits(self, edits: dict[WeightEdit, np.ndarray]) -> Planner:
+        other = copy.copy(self)
+        other._blank = self._blank.with_edits(edits)
+        return other
 
     def plan(self, fallbacks: Fallbacks | None = None) -> Plan:
         fallbacks = fallbacks or {}

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import ml_dtypes
 import numba
 import numpy as np
@@ -14,43 +17,72 @@ _SHRINKAGE = 0.1
 _STRIP = 32
 
 
+class Hessian(NamedTuple):
+    """Of a layer's squared error, with respect to the weights of one output. Each array starts with the groups."""
+
+    moments: np.ndarray
+    """The mean products of each two inputs, damped."""
+    order: np.ndarray
+    """In which to round the inputs. All groups share it."""
+    feedback: np.ndarray
+    """[j, i], in that order: how much of the error of the earlier input i the input j takes up."""
+    unexplained: np.ndarray
+    """For each input, the part of its mean square that the inputs rounded after it cannot make up for."""
+
+    @classmethod
+    def of(cls, sums: np.ndarray, rows: int, power: np.ndarray | None = None) -> Hessian:
+        """`sums` are of the products over so many rows. `power` is the inputs' mean square over more data, if any."""
+        moments = sums.astype(np.float64) / rows
+        diagonal = np.einsum("gii->gi", moments)
+        power = diagonal.copy() if power is None else power
+        scarcity = _SHRINKAGE * moments.shape[2] / rows
+        usual = np.median(diagonal + power, 1, keepdims=True)
+        diagonal += scarcity * power + _DAMPING * usual + 1e-4 * diagonal + 1e-30
+        diagonal += 1e-7 * diagonal.max(1, keepdims=True)
+        # The strongest inputs go first, while the most others are left to make up for them.
+        backwards = np.argsort(diagonal.sum(0), kind="stable")
+        lower = np.linalg.cholesky(moments.take(backwards, 1).take(backwards, 2))
+        pivots = np.einsum("gii->gi", lower).copy()
+        lower /= pivots[:, None, :]
+        feedback = lower[:, ::-1, ::-1].swapaxes(1, 2).astype(FP32, order="C")
+        return cls(moments, backwards[::-1], feedback, np.square(pivots)[:, np.argsort(backwards)])
+
+
 def gptq_levels(weights: np.ndarray, scales: np.ndarray, rows: np.ndarray, power: np.ndarray, to: Format) -> np.ndarray:
     """Round `weights` [groups, outputs, inputs] so that their products with `rows` [rows, groups, inputs] change least.
 
     `scales` is [groups, outputs, blocks of inputs]. `power` [groups, inputs] is each input's mean square over all the
     data, which a few rows may understate. The result is in units of the scales. A zero stays zero, so pruning holds.
     """
-    depth = weights.shape[2]
-    parts = -(-depth // LARGEST_BLOCK)
+
+    def hessian(part: slice) -> Hessian:
+        inputs = rows[:, :, part].swapaxes(0, 1)
+        inputs = np.ascontiguousarray(inputs) if len(inputs) > 1 else inputs
+        return Hessian.of(inputs.swapaxes(1, 2) @ inputs, len(rows), power[:, part])
+
+    return levels_for(weights, scales, map(hessian, parts_of(weights.shape[2], LARGEST_BLOCK)), to)
+
+
+def parts_of(depth: int, largest: int, unit: int = 1) -> list[slice]:
+    """Runs of inputs, each a multiple of `unit`, that are rounded apart. That bounds the size of a Hessian."""
+    count, units = -(-depth // largest), depth // unit
+    return [slice(index * units // count * unit, (index + 1) * units // count * unit) for index in range(count)]
+
+
+def levels_for(weights: np.ndarray, scales: np.ndarray, hessians: Iterable[Hessian], to: Format) -> np.ndarray:
+    """As `gptq_levels`, with a Hessian for each part of the inputs."""
     steps = np.ascontiguousarray(scales.swapaxes(1, 2), FP32)
-    levels = np.empty((len(weights), depth, weights.shape[1]), FP32)
+    levels, first = np.empty((len(weights), weights.shape[2], weights.shape[1]), FP32), 0
     spacing = ml_dtypes.finfo(to.dtype) if to.is_floating else None
     grid = np.array([to.least, to.limit, *((spacing.eps, spacing.smallest_normal) if spacing else (0, 0))], FP32)
-    for index in range(parts):
-        columns = np.arange(index * depth // parts, (index + 1) * depth // parts)
-        part = slice(columns[0], columns[-1] + 1)
-        order, feedback = _feedback(rows[:, :, part].swapaxes(0, 1), power[:, part])
-        exact = np.ascontiguousarray(weights[:, :, part].swapaxes(1, 2), FP32).take(order, 1)
-        errors, places = np.empty_like(exact), columns[order]
-        for start in range(0, len(columns), _STRIP):
+    for _, order, feedback, _ in hessians:
+        exact = np.ascontiguousarray(weights[:, :, first : first + len(order)].swapaxes(1, 2), FP32).take(order, 1)
+        errors, places = np.empty_like(exact), first + order
+        for start in range(0, len(order), _STRIP):
             carried = feedback[:, start : start + _STRIP, :start] @ errors[:, :start]
             _round_strip(exact, steps, feedback, carried, start, places, grid, errors, levels)
+        first += len(order)
     return levels.swapaxes(1, 2)
-
-
-def _feedback(inputs: np.ndarray, power: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order in which to round, and how much of the error of each earlier input i input j takes up, as [j, i]."""
-    inputs = np.ascontiguousarray(inputs) if len(inputs) > 1 else inputs
-    moments = (inputs.swapaxes(1, 2) @ inputs).astype(np.float64) / inputs.shape[1]
-    diagonal = np.einsum("gii->gi", moments)
-    scarcity = _SHRINKAGE * inputs.shape[2] / inputs.shape[1]
-    diagonal += scarcity * power + _DAMPING * np.median(diagonal + power, 1, keepdims=True) + 1e-4 * diagonal + 1e-30
-    diagonal += 1e-7 * diagonal.max(1, keepdims=True)
-    # The strongest inputs go first, while the most others are left to make up for them.
-    backwards = np.argsort(diagonal.sum(0), kind="stable")
-    lower = np.linalg.cholesky(moments.take(backwards, 1).take(backwards, 2))
-    lower /= np.einsum("gii->gi", lower)[:, None, :].copy()
-    return backwards[::-1], lower[:, ::-1, ::-1].swapaxes(1, 2).astype(FP32, order="C")
 
 
 @numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")

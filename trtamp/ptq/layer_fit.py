@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from trtamp import numerics
-from trtamp.numerics import FP16, FP32, Format
+from trtamp.artifacts.plan import WeightEdit
+from trtamp.graph.weighted_layer import WeightedLayer
+from trtamp.numerics import FORMATS, FP16, FP32, Format, Precision
 from trtamp.ptq.gptq import gptq_levels
 
 _FEWEST_ROWS = 8
@@ -37,13 +40,7 @@ def fit_layer(
 ) -> Fit:
     """`matrix` is [groups, outputs, inputs]. `step` is the input's scale, or None if the input stays float."""
     fitting, testing = rows
-    flat = matrix.reshape(-1, matrix.shape[2])
-    wanted = numerics.weight_scales(flat, to, 1 if block else 0, block)
-    if block:
-        wanted = _best_clipped(flat, wanted, power.ravel(), to, block)
-    # Exact in FP16 and in FP32, whichever the layer ends up with; unless FP16 cannot hold even the largest.
-    holder = FP16 if wanted.max() > numerics.FP16_MIN_NORMAL / 16 else FP32
-    scales = numerics.stored_scale(wanted, holder).astype(FP32).reshape(*matrix.shape[:2], -1)
+    scales = fitted_scales(matrix, power, to, block)
     each_scale = scales.repeat(block, 2) if block else scales
     nearest = numerics.quantize(matrix, each_scale, to)
     if min(len(fitting), len(testing)) < _FEWEST_ROWS:
@@ -69,6 +66,29 @@ def fit_layer(
     return Fit(
         candidates[best].astype(to.dtype, copy=False), scales, drift.ravel() if corrected < plain else None, noise
     )
+
+
+def weight_edits(
+    layer: WeightedLayer, kind: Precision, levels: np.ndarray, scales: np.ndarray
+) -> dict[WeightEdit, np.ndarray]:
+    """A rounded weight as a plan holds it. `levels` and `scales` are by output."""
+    edit, blocks = partial(WeightEdit, node=layer.node.name, input=1, type=kind), scales.reshape(layer.outputs, -1)
+    stored = np.ascontiguousarray(blocks.T if layer.output_axis else blocks) if FORMATS[kind].blocks else scales.ravel()
+    return {edit(role="integers"): layer.from_matrix(levels.view(np.int8)), edit(role="scales"): stored}
+
+
+def fitted_scales(matrix: np.ndarray, power: np.ndarray, to: Format, block: int | None) -> np.ndarray:
+    """[groups, outputs, blocks]. `power` says how much each input's error counts."""
+    flat = matrix.reshape(-1, matrix.shape[2])
+    wanted = numerics.weight_scales(flat, to, 1 if block else 0, block)
+    if block:
+        wanted = _best_clipped(flat, wanted, power.ravel(), to, block)
+    return storable(wanted).reshape(*matrix.shape[:2], -1)
+
+
+def storable(scales: np.ndarray) -> np.ndarray:
+    """Exact in FP16 and in FP32, whichever the layer ends up with; unless FP16 cannot hold even the largest."""
+    return numerics.stored_scale(scales, FP16 if scales.max() > numerics.FP16_MIN_NORMAL / 16 else FP32).astype(FP32)
 
 
 def _best_clipped(weight: np.ndarray, scales: np.ndarray, power: np.ndarray, to: Format, block: int) -> np.ndarray:

@@ -137,6 +137,9 @@ class Recorder:
         """[2, channels, bins]"""
         return self._magnitudes[name, axis].halves
 
+    def rows_seen(self, layer: WeightedLayer) -> int:
+        return int(self.magnitudes(layer.input.name, layer.channel_axis)[:, 0].sum())
+
     def rows(self, layer: WeightedLayer) -> tuple[np.ndarray, np.ndarray]:
         return self._rows[_patch_key(layer)].split()
 

@@ -110,7 +110,7 @@ def observe(
             if collector:
                 collector.collect(name, maker.op if maker else "", arrays[name])
         if recording:
-            recording.add({name: arrays[name] for name in answers})
+            recording.add({name: arrays[name] for name in answers}, size)
         advance(size)
     tallies = {name: tally for name, tally in tallies.items() if name not in unbounded}
     ranges = _ranges(keys, largest) | {name: tally.range for name, tally in tallies.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,12 +16,12 @@ from trtamp.artifacts.plan import WeightEdit
 from trtamp.artifacts.refinement import RefinementFindings, Sketch
 from trtamp.graph.model import Model, Node, producer
 from trtamp.graph.pins import Pin, resolve_pins
-from trtamp.graph.weighted_layer import WeightedLayer, as_layer
+from trtamp.graph.weighted_layer import WeightedLayer, as_layer, holds
 from trtamp.numerics import CALIBRATED, FORMATS, FP16, FP32, QUANTIZED, Format, Precision
 from trtamp.parallel import in_parallel
 from trtamp.planning.qdq.sites import Sites
 from trtamp.progress import Advance
-from trtamp.ptq.layer_fit import Fit, fit_layer
+from trtamp.ptq.layer_fit import Fit, fit_layer, weight_edits
 from trtamp.ptq.layer_inputs import Recorder
 from trtamp.ptq.smoothing import (
     Reader,
@@ -53,6 +54,8 @@ class Task:
     """Tensors that may get no Mul before their quantizer, since that would split the attention that makes them."""
     clipping: float = 1.0
     """How many times more an error from clipping counts than one from rounding."""
+    lookups: Mapping[Node, Sequence[Node]] = field(default_factory=dict)
+    """For a layer whose weight is also an embedding table: its Gathers. They take the layer's integers."""
 
     @classmethod
     def of(cls, sites: Sites, pins: Sequence[Pin], denied: Container[str]) -> Task:
@@ -60,7 +63,17 @@ class Task:
         pinned = {node: pin.type for pin, nodes in resolve_pins(sites.model, pins) for node in nodes}
         untouchable = {node for node, kind in pinned.items() if kind != sites.precision or node in sites.products}
         untouchable |= {node for node in sites.model.nodes() if node.kind in denied or node.origin in denied}
-        untouchable |= set(sites.tied)  # their integers must be those of the table
+        lookups = {
+            node: [each for each, table in sites.tables.items() if holds(table, sites.tables[lookup])]
+            for node, lookup in sites.tied.items()
+        }
+        readers = Counter(each for gathers in lookups.values() for each in gathers)
+        lookups = {
+            node: gathers
+            for node, gathers in lookups.items()
+            if readers[gathers[0]] == 1 and not (untouchable | pinned.keys()) & {node, *gathers}
+        }
+        untouchable |= set(sites.tied)  # the table must not be scaled with them
         wider = {node for node in sites.layers if sites.precision_of(node) != sites.precision and node not in pinned}
         shortcuts = {}
         if sites.follows_fusion:
@@ -73,20 +86,23 @@ class Task:
         # A node pinned to another quantized type reads its input with the calibrated scale, and so must its siblings.
         foreign = {
             site.tensor.name
-            for node in untouchable
+            for node in untouchable - lookups.keys()
             if pinned.get(node) in QUANTIZED or (node in sites.tied and sites.precision in CALIBRATED)
             for site in sites.operands(node)
         }
         layers = [
             layer
             for node, layer in sites.layers.items()
-            if node not in untouchable
-            and node not in wider
+            if (node in lookups or (node not in untouchable and node not in wider))
             and layer.input.name not in foreign
             and (node in pinned or not sites.objections[node])
         ]
         unfactored = {each.projection_input().name for each in sites.attention.values()}
-        return cls(sites.model, sites.precision, layers, untouchable, shortcuts, unfactored)
+        unfactored |= {sites.layers[node].input.name for node in lookups}
+        return cls(sites.model, sites.precision, layers, untouchable, shortcuts, unfactored, lookups=lookups)
+
+    def precision_of(self, layer: WeightedLayer) -> Precision:
+        return (self.format.wider if layer.node in self.lookups else None) or self.precision
 
     @property
     def format(self) -> Format:
@@ -235,7 +251,7 @@ class _Refiner:
         return True
 
     def fit(self, layer: WeightedLayer) -> Fit:
-        name, to = layer.input.name, self._task.format
+        name, to = layer.input.name, FORMATS[self._task.precision_of(layer)]
         factors = self._factors.get(name, np.ones(layer.channels))
         matrix = layer.matrix(self._constant(layer.node, 1))
         matrix = with_columns_scaled(matrix, factors) if name in self._unfolded else matrix
@@ -252,16 +268,16 @@ class _Refiner:
 
     def keep(self, layer: WeightedLayer, fit: Fit) -> None:
         node, name, edits = layer.node, layer.input.name, self.result.edits
-        edit = partial(WeightEdit, node=node.name, type=self._task.precision)
+        kind = self._task.precision_of(layer)
+        edit = partial(WeightEdit, node=node.name, type=kind)
         if name in self._unfolded:
             edits[edit(input=0, role="factors")] = (
                 (1 / self._factors[name]).astype(FP32).reshape(-1, *[1] * len(layer.kernel))
             )
-        edits[edit(input=1, role="integers")] = layer.from_matrix(fit.levels.view(np.int8))
-        blocks = fit.scales[0].T if layer.output_axis else fit.scales[0]
-        edits[edit(input=1, role="scales")] = (
-            np.ascontiguousarray(blocks) if self._task.format.blocks else fit.scales.ravel()
-        )
+        edits |= weight_edits(layer, kind, fit.levels, fit.scales)
+        for lookup in self._task.lookups.get(node, ()):
+            edits[edit(node=lookup.name, input=0, role="integers")] = np.ascontiguousarray(fit.levels[0].view(np.int8))
+            edits[edit(node=lookup.name, input=0, role="scales")] = fit.scales.ravel()
         if fit.drift is not None and (place := self._bias_of(layer)):
             bias = self._constant(*place) if place[0].operand(place[1]) is not None else np.float32(0)
             corrected = bias - fit.drift * node.attrs.get("alpha", 1.0) / node.attrs.get("beta", 1.0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,7 +36,8 @@ def engine_results(engine: Engine, source: Model, samples: Samples) -> Iterator[
 
     batched = batched_inputs(source.inputs) & engine.inputs.keys()
     for batch in samples:
-        parts = [(call, _infer(engine, call.feed)) for call in calls_for(engine, [batch], False, batched)]
+        own = samples.on_own_cache(batch, partial(_infer, engine))
+        parts = [(call, _infer(engine, call.feed)) for call in calls_for(engine, [own], False, batched)]
         call, outputs = parts[0]
         for name, first in outputs.items():
             if call.sent != len(batch.positions) and first.shape[:1] == (call.sent,):

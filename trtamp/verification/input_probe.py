@@ -13,6 +13,7 @@ from trtamp.artifacts.shapes import Profile, SeenShapes, ShapeRange
 from trtamp.data.batch_layout import Feed, batched_inputs
 from trtamp.data.decoder_calls import (
     DEFAULT_CONTEXT,
+    covering_profile,
     decoder_calls,
     decoder_profiles,
     last_call,
@@ -74,7 +75,7 @@ class InputProbe:
             return data
         if self._options and self._options.tokenizer is not None and self.cache and is_text(data):
             texts = read_samples(data, token_inputs(self.source, self.cache), limit, self._options)
-            return replace(decoder_calls(texts, self.source, self.cache, self.outputs), joins=False)
+            return decoder_calls(texts, self.source, self.cache, self.outputs)
         pipeline = pipeline_of(self.source)
         return self._tried(read_for(pipeline, data, self.source.inputs, limit, self._options, must_decode))
 
@@ -127,8 +128,11 @@ class InputProbe:
         )
         return [default_profile(inputs, each, None, self.accepts, batches)[0] for each in sizes]
 
-    def decoder_profiles(self, context: int | None) -> list[Profile]:
-        """For a decoder whose data is text, or that is given a context. The default shrinks to fit the model."""
+    def decoder_profiles(self, context: int | None, fewest: bool) -> list[Profile]:
+        """For a decoder whose data is text, or that is given a context. The default shrinks to fit the model.
+
+        With `fewest`, one profile takes all calls, if the model has no limit that the largest of them would pass.
+        """
         if context is not None and not self.cache:
             raise InputError(
                 "--context is for a decoder that takes tokens and a key-value cache. Give --shape instead."
@@ -136,13 +140,18 @@ class InputProbe:
         if not self.cache or (context is None and not (self._options and self._options.tokenizer is not None)):
             return []
         tokens = context or DEFAULT_CONTEXT
-        while 8 <= tokens <= _LONGEST_CONTEXT_TRIED and not self.accepts(last_call(self.source, self.cache, tokens)):
+        while 8 <= tokens <= _LONGEST_CONTEXT_TRIED and not self._decodes(tokens, tokens - 1):
             if context:
                 raise InputError(
                     f"The model fails on token {context}, so it cannot take --context {context}. Give fewer."
                 )
             tokens //= 2
+        if fewest and tokens <= _LONGEST_CONTEXT_TRIED and self._decodes(tokens, 2 * tokens - 2):
+            return [covering_profile(self.source, self.cache, tokens)]
         return decoder_profiles(self.source, self.cache, tokens)
+
+    def _decodes(self, context: int, past: int) -> bool:
+        return self.accepts(last_call(self.source, self.cache, context, past))
 
     def _completed(self, profile: Profile, default: Profile) -> Profile:
         """An input that was left out follows the given ones along the axes whose names it shares."""

@@ -22,13 +22,17 @@ MOST_RECORDED_BYTES = 2**31
 class Recording:
     """Outputs that calibration's pass gives for free. It gives up on more than the disk should hold."""
 
-    def __init__(self) -> None:
+    def __init__(self, samples: int) -> None:
         self.spool: Spool | None = Spool()
+        self._samples, self._seen = samples, 0
 
-    def add(self, outputs: Mapping[str, Any]) -> None:
+    def add(self, outputs: Mapping[str, Any], samples: int) -> None:
         if self.spool is not None:
             self.spool.append({name: as_array(each) for name, each in outputs.items()})
-            self.spool = self.spool if self.spool.nbytes <= MOST_RECORDED_BYTES else None
+            self._seen += samples
+            expected = self.spool.nbytes * max(self._samples / self._seen, 1)
+            if expected > MOST_RECORDED_BYTES and self.spool.nbytes > MOST_RECORDED_BYTES / 8:
+                self.spool = None
 
 
 class Reference:

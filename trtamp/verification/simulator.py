@@ -48,8 +48,12 @@ class SimulatorRunner(OnnxrtRunner):
     def run_all(
         self, samples: Samples, progress: Progress, stage: str
     ) -> Iterator[tuple[Batch, dict[str, np.ndarray]]]:
+        def run(batch: Batch) -> tuple[Batch, dict[str, np.ndarray]]:
+            own = samples.on_own_cache(batch, self.infer_impl) if self._rounding else batch
+            return batch, self.infer_impl(own.feed)
+
         with progress.stage(stage, samples.count) as advance:
-            for batch, outputs in in_parallel(lambda each: (each, self.infer_impl(each.feed)), samples, self.workers):
+            for batch, outputs in in_parallel(run, samples, self.workers):
                 advance(len(batch.positions))
                 yield batch, outputs
 

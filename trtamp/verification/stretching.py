@@ -19,6 +19,7 @@ from trtamp.graph.ort_session import RunError
 from trtamp.verification.chunks import Outputs
 from trtamp.verification.emulate import reference_model
 from trtamp.verification.input_probe import InputProbe
+from trtamp.verification.metrics.language import divergences
 from trtamp.verification.simulator import SimulatorRunner
 from trtamp.verification.tensor_sizes import tensor_sizes
 from trtamp.verification.tolerance import Reading
@@ -26,6 +27,7 @@ from trtamp.verification.verifier import breakage
 
 _LARGEST_TENSOR = 2**28  # elements; the simulator holds a few such at once
 _RUINED = 0.25  # of the energy; a stretched sample is unlike those that were calibrated on, so the bar is low
+_RUINED_TEXT, _RUINED_TOKEN = 0.5, 2.0  # KL divergences; single tokens lie far from the mean
 _MOST_NAMED = 4
 _NEGLIGIBLE_ERROR = 1e-3
 
@@ -40,23 +42,25 @@ class Stretched(NamedTuple):
     """For a step towards a default profile's min: what that min rises to if this fails."""
 
     def shortfalls(
-        self, runner: SimulatorRunner, unordered: Container[str], logits: Container[str] = ()
+        self, runner: SimulatorRunner, unmeasured: Container[str], unordered: Container[str], logits: Container[str]
     ) -> list[Reading]:
-        """A shift of a whole row of `logits` changes no probability, so it is neither signal nor error."""
+        """`logits` are a language model's. Most are of tokens that never follow, so probabilities are compared."""
         try:
             candidate, readings = runner.infer_impl(self.feed), []
         except RunError as crash:
             return [Reading(str(crash), math.inf)]
+        brief = " ".join(self.shapes.split(" ")[:_MOST_NAMED]) + " ..." * (self.shapes.count(" ") >= _MOST_NAMED)
         for name, reference in self.outputs.items():
-            where = f"at {self.shapes}, in {name!r},"
+            where = f"at {brief}, in {name!r},"
             if fault := breakage(reference, candidate.get(name), name in unordered):
                 readings.append(Reading(f"{where} {fault}", math.inf))
-            elif reference.dtype.kind == "f" and name not in unordered and (finite := np.isfinite(reference)).any():
-                pair = [reference, candidate[name]]
-                if name in logits and finite.all():
-                    pair = [each - each.mean(-1, keepdims=True) for each in pair]
-                exact = pair[0][finite].astype(np.float64)
-                error = pair[1][finite] - exact
+            elif name in logits:
+                nats = divergences(*(each.reshape(-1, each.shape[-1]) for each in (reference, candidate[name])))
+                most = _RUINED_TEXT + _RUINED_TOKEN / len(nats)
+                readings.append(Reading(f"{where} the KL divergence is {nats.mean():.2g}", float(nats.mean()) / most))
+            elif reference.dtype.kind == "f" and name not in unmeasured and (finite := np.isfinite(reference)).any():
+                exact = reference[finite].astype(np.float64)
+                error = candidate[name][finite] - exact
                 share = float(error @ error) / (max(float(exact @ exact), _NEGLIGIBLE_ERROR**2 * exact.size))
                 readings.append(Reading(f"{where} SQNR is only {decibels(1, share):.1f} dB", share / _RUINED))
         return readings
@@ -187,7 +191,12 @@ def shaped_feed(samples: Samples, source: Model, shapes: Mapping[str, Sequence[i
             for each in samples
             if all((0 in each.feed[name].shape) == (0 in shape) for name, shape in shapes.items())
         )
-        chosen = list(itertools.islice(alike, count)) or [samples.one()]
+        prompt = next((each.feed for each in samples if any(0 in array.shape for array in each.feed.values())), {})
+        # One token, repeated, is unlike any text.
+        longer = {
+            name: each for name, each in prompt.items() if name in shapes and 0 < each.size < math.prod(shapes[name])
+        }
+        chosen = [each | longer for each in itertools.islice(alike, count)] or [samples.one()]
     else:
         chosen = [each.feed for each in samples.spread(count)]
     feeds = [resized(each, inner) for each in chosen]

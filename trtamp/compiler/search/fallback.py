@@ -8,6 +8,7 @@ from functools import partial
 
 from trtamp.artifacts.plan import Cause, Decision
 from trtamp.compiler.search.cost import Cost, cheapest
+from trtamp.compiler.search.refitting import refitted_fallback
 from trtamp.compiler.search.sensitivity import Group, measure_sensitivity
 from trtamp.compiler.search.trials import NONE, PER_TOKEN, RUNGS, Names, Split, Trial, Trials
 from trtamp.graph.model import Node
@@ -42,7 +43,7 @@ def find_fallbacks(trials: Trials, own_noise: Callable[[], Mapping[str, float]],
     # A run on all the data is costly. So the validation set alone accepts plans, unless it is blind to the fault.
     if not trials.passes(Split.VALIDATION, NONE):
         found = _search(trials, Split.VALIDATION, own_noise, cost)
-        if not found.verification.passed or (found := trials.again(Split.ALL, found.fallbacks)).verification.passed:
+        if not found.verification.passed or (found := trials.judge(Split.ALL, found)).verification.passed:
             return found
     return _search(trials, Split.ALL, own_noise, cost)
 
@@ -52,27 +53,40 @@ def _search(trials: Trials, accept: Split, own_noise: Callable[[], Mapping[str, 
     planner = trials.planner
     free = [node for node in planner.analysis.signatures if node not in planner.pinned]
     quantized = frozenset(node.name for node in free if first.plan.nodes[node.name].quantizers)
-    summing = [node.name for node in free if node.kind in SUMMING and first.plan.nodes[node.name].computes_in == "fp16"]
+    kinds = {name: each.type for name, each in first.plan.nodes.items() if name in quantized and each.is_quantized}
+    in_blocks = frozenset(name for name, kind in kinds.items() if FORMATS[kind].blocks)
+    rung = RUNGS[FORMATS[first.plan.precision].wider or "w8a16"]
+    to_fp32 = NONE
+    # If 8 bits for all would pass, 16 are not at fault.
+    if not (in_blocks and trials.with_instead(in_blocks, rung).passes(accept, NONE, NONE)):
+        if (needs := _needs_of_16_bits(trials, accept, free, quantized)) is None:
+            return trials.run(accept, quantized, frozenset(node.name for node in free))
+        trials, to_fp32 = needs
+    groups = planner.assigner.sites.groups_among(kinds.keys() - to_fp32)
+    own = own_noise() if groups else {}
+    prior = {name: own.get(name, 1e-4) for group in groups for name in group}
+    if (narrowest := list(filter(in_blocks.issuperset, groups))) and not trials.passes(accept, NONE, to_fp32):
+        wider = trials.with_instead(in_blocks, rung)
+        fits = wider.passes(accept, NONE, to_fp32)
+        trials, groups = (trials.falling_back_to(rung), narrowest) if fits else (wider, groups)
+    trials, sensitivity = _with_scales_per_token(trials, accept, groups, prior, cost, to_fp32)
+    refitted = refitted_fallback(trials, accept, sensitivity, cost, to_fp32) if trials.refit and sensitivity else None
+    return refitted or quantized_fallback(trials, accept, sensitivity, cost, to_fp32)
+
+
+def _needs_of_16_bits(
+    trials: Trials, accept: Split, free: Sequence[Node], quantized: Names
+) -> tuple[Trials, Names] | None:
+    """Trials with the FP32 accumulation that is needed, and the nodes that need FP32. None if that is not enough."""
+    first = trials.run(accept).plan
+    summing = [node.name for node in free if node.kind in SUMMING and first.nodes[node.name].computes_in == "fp16"]
     # FP32 accumulation costs less than FP32. So all have it while FP32 is sought, and then only those that need it.
     needs_more = bool(summing) and not trials.passes(accept, quantized)
     widest = trials.summing_in_fp32(frozenset(summing)) if needs_more else trials
-    to_fp32 = float_fallback(widest, accept, free, quantized)
-    if to_fp32 is None:
-        return trials.run(accept, quantized, frozenset(node.name for node in free))
-    if needs_more:
-        trials = needed_fp32_sums(trials, accept, [name for name in summing if name not in to_fp32], quantized, to_fp32)
-    remaining = {name for name in quantized - to_fp32 if first.plan.nodes[name].is_quantized}
-    groups = planner.assigner.sites.groups_among(remaining)
-    own = own_noise() if groups else {}
-    prior = {name: own.get(name, 1e-4) for group in groups for name in group}
-    in_blocks = [group for group in groups if all(FORMATS[first.plan.nodes[name].type].blocks for name in group)]
-    if in_blocks and not trials.passes(accept, NONE, to_fp32):
-        rung = RUNGS[FORMATS[first.plan.nodes[in_blocks[0][0]].type].wider or "w8a16"]
-        wider = trials.with_instead((name for group in in_blocks for name in group), rung)
-        fits = wider.passes(accept, NONE, to_fp32)
-        trials, groups = (trials.falling_back_to(rung), in_blocks) if fits else (wider, groups)
-    trials, sensitivity = _with_scales_per_token(trials, accept, groups, prior, cost, to_fp32)
-    return quantized_fallback(trials, accept, sensitivity, cost, to_fp32)
+    if (to_fp32 := float_fallback(widest, accept, free, quantized)) is None:
+        return None
+    narrow = [name for name in summing if name not in to_fp32]
+    return needed_fp32_sums(trials, accept, narrow, quantized, to_fp32) if needs_more else trials, to_fp32
 
 
 def float_fallback(trials: Trials, accept: Split, free: Sequence[Node], quantized: Names) -> Names | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 from trtamp.artifacts.plan import Cause, Decision, Plan
@@ -27,9 +27,7 @@ def stored_bytes(typed: Model) -> int:
     return sum(each.values.nbytes // (1 + (each.dtype == INT4.dtype)) for each in typed.constants())
 
 
-def within_size(
-    trials: Trials, own_noise: Mapping[str, float], cost: SizeCost, budget: int, size_of: Callable[[Plan], int]
-) -> Trial:
+def within_size(trials: Trials, cost: SizeCost, budget: int, size_of: Callable[[Plan], int]) -> Trial:
     """Widen the layers with the most error for their size, first to 8 bits and then to 16, while the budget holds."""
     planner = trials.planner
     fallbacks = dict(trials.fallbacks(NONE, NONE))
@@ -51,7 +49,7 @@ def within_size(
             for group in groups
         }
         if sum(growth.values()) > room > 0:
-            prior = {name: own_noise.get(name, 1e-4) for name in narrower}
+            prior = {name: cost.weights.get(name, 1) for name in narrower}
             sensitivity = measure_sensitivity(groups, prior, partial(trials.error_alone, plan))
             groups.sort(key=lambda group: -sensitivity[group] / growth[group])
         taken: list[Group] = []
@@ -67,7 +65,7 @@ def within_size(
         fallbacks = wider
         if len(taken) < len(groups):
             break
-    return trials.again(Split.ALL, fallbacks)
+    return trials.refitted(fallbacks).again(Split.ALL, fallbacks)
 
 
 def _bits_of(decision: Decision) -> float:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
-from trtamp.artifacts.plan import Cause, Decision, Plan, Quantizer
+import numpy as np
+
+from trtamp.artifacts.plan import Cause, Decision, Plan, Quantizer, WeightEdit
 from trtamp.artifacts.verification import Verification
 from trtamp.planning.planner import Fallbacks, Planner
 
 Names = frozenset[str]
 NONE: Names = frozenset()
+Refit = Callable[[Plan], dict[WeightEdit, np.ndarray]]
+"""Rounds the weights again, for just that plan's formats. It takes as long as several trials."""
 
 FOR_THE_TOLERANCE = Decision(type="fp16", cause=Cause.TOLERANCE, reason="fell back to meet the tolerance")
 WITH_FP32_SUMS = FOR_THE_TOLERANCE.replace(fp32_sums=True, reason="accumulates in FP32 to meet the tolerance")
@@ -64,9 +68,9 @@ class Trial(Choice):
 
 
 class Trials:
-    def __init__(self, planner: Planner, evaluator: Evaluating, given: Fallbacks) -> None:
+    def __init__(self, planner: Planner, evaluator: Evaluating, given: Fallbacks, refit: Refit | None = None) -> None:
         """`given` are the fallbacks that every plan has."""
-        self.planner, self.evaluator, self._given = planner, evaluator, given
+        self.planner, self.evaluator, self._given, self.refit = planner, evaluator, given, refit
         self._known: list[tuple[Split, Plan, Verification]] = []
         self._fp32_sums, self._rung = NONE, FOR_THE_TOLERANCE
         self._instead: dict[str, Decision] = {}
@@ -86,6 +90,13 @@ class Trials:
     def falling_back_to(self, rung: Decision) -> Trials:
         other = copy.copy(self)
         other._rung = rung
+        return other
+
+    def refitted(self, fallbacks: Fallbacks) -> Trials:
+        """Trials with weights that are best for these fallbacks, and that serve for others like them."""
+        other = copy.copy(self)
+        if self.refit:
+            other.planner = self.planner.with_edits(self.refit(self.planner.plan({**self._given, **fallbacks})))
         return other
 
     def run(self, split: Split, to_float: Names = NONE, to_fp32: Names = NONE) -> Trial:
@@ -109,13 +120,14 @@ class Trials:
         fallbacks = {**self._given, **fallbacks} | {
             name: each for name, each in self._given.items() if each.type == "fp32"
         }
-        plan = self.planner.plan(fallbacks)
-        known = (
-            found for on, earlier, found in self._known if _answers(on, found, split) and _same_types(earlier, plan)
-        )
+        return self.judge(split, Choice(self.planner.plan(fallbacks), None, fallbacks))
+
+    def judge(self, split: Split, choice: Choice) -> Trial:
+        plan = choice.plan
+        known = (found for on, earlier, found in self._known if _answers(on, found, split) and _alike(earlier, plan))
         if (verification := next(known, None)) is None:
             self._known.append((split, plan, verification := self.evaluator.evaluate(plan, split)))
-        return Trial(plan, verification, fallbacks)
+        return Trial(plan, verification, choice.fallbacks)
 
     def passes(self, split: Split, to_float: Names, to_fp32: Names = NONE) -> bool:
         return bool(self.run(split, to_float, to_fp32).verification.passed)
@@ -140,8 +152,8 @@ def _answers(on: Split, found: Verification, wanted: Split) -> bool:
     return on is wanted or (stopped_early and {on, wanted} == {Split.VALIDATION, Split.ALL})
 
 
-def _same_types(one: Plan, other: Plan) -> bool:
-    return all(
+def _alike(one: Plan, other: Plan) -> bool:
+    return one.edits_digest == other.edits_digest and all(
         each.because(Cause.POLICY, "") == other.nodes[name].because(Cause.POLICY, "")
         for name, each in one.nodes.items()
     )

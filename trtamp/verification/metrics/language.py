@@ -12,11 +12,11 @@ from trtamp.graph.kv_cache import find_cache
 from trtamp.verification.chunks import Chunk
 from trtamp.verification.metrics.base import Check, Finding, Metric, Part, total
 from trtamp.verification.metrics.margins import Z_95, lower_bound
-from trtamp.verification.metrics.scores import ClassScores, ScoreMetric
+from trtamp.verification.metrics.scores import ClassScores, ScoreMetric, as_logits
 from trtamp.verification.survey import Survey
 
 _SMALLEST_VOCABULARY = 64
-_ROWS_AT_ONCE = 128
+_VALUES_AT_ONCE = 2**17  # they stay in the processor's cache
 
 
 def token_input(survey: Survey, scores: ClassScores) -> str | None:
@@ -63,17 +63,11 @@ class Language(ScoreMetric):
         real = chunk.real_steps(ids.shape)
         following = np.where(np.roll(real, -1, 1), np.roll(ids, -1, 1), -1)
         following[:, -1] = -1
-        rows, sums = np.flatnonzero(real), np.zeros(7)
-        for part in np.array_split(rows, -(-len(rows) // _ROWS_AT_ONCE)):
-            exact, rounded = _log_softmax(reference[part]), _log_softmax(candidate[part])
-            targets = following.ravel()[part]
-            known = np.flatnonzero(targets >= 0)
-            surprise = -exact[known, targets[known]]
-            rise = -rounded[known, targets[known]] - surprise
-            divergence = np.einsum("ij,ij->i", np.exp(exact), exact - rounded).sum(dtype=np.float64)
-            changed = np.sum(exact.argmax(1) != rounded.argmax(1))
-            sums += [divergence, changed, len(part), surprise.sum(), rise.sum(), rise @ rise, len(known)]
-        return {"sums": sums}
+        divergence, changed, surprise, rise = _by_token(reference, candidate, following.ravel(), np.flatnonzero(real))
+        known = following[real] >= 0
+        surprise, rise = surprise[known], rise[known]
+        sums = [divergence.sum(), changed.sum(), len(changed), surprise.sum(), rise.sum(), rise @ rise, len(rise)]
+        return {"sums": np.array(sums)}
 
     def conclude(self, parts: Sequence[Part]) -> dict[str, Finding]:
         divergence, changed, count, surprise, rise, squares, known = total(parts, "sums").tolist()
@@ -94,6 +88,29 @@ class Language(ScoreMetric):
         return {self.scores.name: Finding(checks, fields)}
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+def divergences(reference: np.ndarray, candidate: np.ndarray) -> np.ndarray:
+    """The KL divergence of each row of scores."""
+    rows = np.arange(len(reference))
+    return _by_token(*as_logits(reference, candidate), np.zeros_like(rows), rows)[0]
+
+
+def _by_token(reference: np.ndarray, candidate: np.ndarray, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """For those rows of logits: the KL divergence, whether the best token changed, FP32's surprise, and its rise."""
+    found, step = np.zeros((4, len(rows))), max(_VALUES_AT_ONCE // reference.shape[1], 1)
+    for start in range(0, len(rows), step):
+        part = rows[start : start + step]
+        exact, best, powers, mass = _softened(reference[part])
+        rounded, chosen, _, other = _softened(candidate[part])
+        at = np.arange(len(part)), targets[part]
+        surprise, other_surprise = np.log(mass) - exact[at], np.log(other) - rounded[at]
+        divergence = np.vecdot(powers, np.subtract(exact, rounded, out=rounded)) / mass + np.log(other / mass)
+        found[:, start : start + step] = divergence, best != chosen, surprise, other_surprise - surprise
+    return found
+
+
+def _softened(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The logits less their greatest, in place; where that is; their exponentials; and each row's sum of those."""
+    best = logits.argmax(1)
+    logits -= np.take_along_axis(logits, best[:, None], 1)
+    powers = np.exp(logits)
+    return logits, best, powers, powers.sum(1).astype(np.float64)

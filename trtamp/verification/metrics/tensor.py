@@ -52,7 +52,7 @@ class TensorMetric(Metric):
         if not reference.size:
             return part
         rows = [class_rows(each, usual_class_axis(each)) if each.ndim > 1 else each for each in (reference, candidate)]
-        if reference.dtype.kind != "f" or (reference.ndim > 1 and rows[0].shape[1] > 1):
+        if reference.dtype.kind != "f" or (reference.ndim > 1 and rows[0].shape[1] > 1 and self.has_floors):
             answers = [each.argmax(1) for each in rows] if reference.dtype.kind == "f" else [reference, candidate]
             part["answers"] = np.array([np.sum(answers[0] == answers[1]), answers[0].size])
             if chunk.labels is not None and answers[0].size == count:
