@@ -66,7 +66,8 @@ def test_several_labels_are_judged_by_their_signs(verdict, squash):
 def test_a_shift_in_rare_positives_counts(verdict, shape, offset):
     logits = normal(*shape, scale=2) + offset
     assert verdict(sigmoid(logits), sigmoid(logits + normal(*shape, scale=0.02)), "sigmoid").passed
-    assert "multilabel" in failed_by(verdict(sigmoid(logits), sigmoid(logits - 0.12), "sigmoid"))
+    found = verdict(sigmoid(logits), sigmoid(logits - 0.12), "sigmoid")
+    assert ("segmentation" if len(shape) > 2 else "multilabel") in failed_by(found)
 
 
 @pytest.mark.parametrize("form", ["scores", "classes"])
@@ -139,6 +140,8 @@ def test_a_language_model_is_judged_by_perplexity(verdict):
         ("sequence", (9, 8)),
         ("segmentation", (9, 8)),
         ("language", (9, 8)),
+        ("segmentation", (1, 8, 8)),
+        ("keypoints", (17, 2)),
     ],
 )
 def test_a_task_can_be_set(verdict, task, shape):

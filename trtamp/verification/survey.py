@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from trtamp.graph.model import Model, Node, Variable, producer
 from trtamp.graph.op_table import Trait, has, is_heavy
+from trtamp.graph.weighted_layer import as_layer
 from trtamp.verification.chunks import Chunk, chunked
 from trtamp.verification.reference import Reference
 
@@ -59,11 +60,25 @@ class Survey:
 
     def head(self, name: str) -> Node | None:
         """The linear layer that the output comes straight from, as class scores do and embeddings seldom do."""
+        return self._layer_before(name, _AFTER_A_HEAD)
+
+    def last_layer(self, name: str) -> Node | None:
+        """As `head`, and also from before a Sigmoid."""
+        return self._layer_before(name, _AFTER_A_HEAD | _SQUASHING)
+
+    def channels(self, name: str) -> int | None:
+        """How many values the output's last layer gives for each position. That shows which axis holds them."""
+        node = self.last_layer(name)
+        if node is not None and node.op == "ConvTranspose" and (weight := node.constant(1)) is not None:
+            return weight.shape[1] * node.attrs.get("group", 1)
+        return layer.outputs if (layer := as_layer(node)) else None
+
+    def _layer_before(self, name: str, between: Collection[str]) -> Node | None:
         node = producer(self._tensors[name])
         while node is not None and not (is_heavy(node) or node.op in _RUNTIME_LAYERS):
             operands = node.inputs[: 2 if node.op in _WITH_A_CONSTANT else 1]
             variables = [each for each in operands if isinstance(each, Variable) and not _is_constant(each)]
-            if len(variables) != 1 or not (node.op in _AFTER_A_HEAD | _WITH_A_CONSTANT or has(node, Trait.MOVES)):
+            if len(variables) != 1 or not (node.op in {*between, *_WITH_A_CONSTANT} or has(node, Trait.MOVES)):
                 return None
             node = producer(variables[0])
         return node

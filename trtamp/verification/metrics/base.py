@@ -54,6 +54,8 @@ class Metric(ABC):
     """Outputs whose rows may come in another order or number."""
     has_sparse_evidence = False
     """A few samples hold most of it, and `interest` finds them."""
+    has_one_unit = False
+    """All of an output's values are the same kind of quantity, so a small channel needs no floor of its own."""
     lack: str | None = None
     """What the data would need to have for this metric to show anything."""
 

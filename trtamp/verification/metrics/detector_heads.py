@@ -21,6 +21,7 @@ LEAST_SCORE = 0.1
 _NMS_IOU, _MOST_CANDIDATES = 0.45, 300
 _FEWEST_ANCHORS = 16
 _FEWEST_OFFSETS = 512  # four signed numbers for each token may be anything
+_NARROWEST_GRID = 0.15  # as a standard deviation; places that are spread evenly from 0 to 1 have 0.29
 _PICKING = ("TopK", "NonMaxSuppression", "NonZero", "Compress")
 _PUTTING_BACK = ("ScatterND", "ScatterElements")
 
@@ -292,10 +293,12 @@ def _is_objectness(first: np.ndarray, classes: np.ndarray, transposed: bool) -> 
 
 
 def _follows_a_grid(field: Field, survey: Survey) -> bool:
-    """Whether the first column depends more on the anchor than on the image, as a box's position does."""
-    columns = [field.read({field.name: each})[..., 0] for each in survey.arrays(field.name) if each.ndim == 3]
-    places = np.concatenate([each for each in columns if each.shape[1:] == columns[0].shape[1:]] or [np.zeros((1, 1))])
-    return bool(places.var(0).mean() < places.var() / 2)
+    """Whether the first two columns span an image, and depend more on the anchor than on the image."""
+    columns = [field.read({field.name: each})[..., :2] for each in survey.arrays(field.name) if each.ndim == 3]
+    alike = [each for each in columns if each.shape[1:] == columns[0].shape[1:]]
+    places = np.concatenate(alike or [np.zeros((1, 1, 2))])
+    spread = places.var((0, 1))
+    return bool(np.all(places.var(0).mean(0) < spread / 2) and np.all(places.mean(0).std(0) > _NARROWEST_GRID))
 
 
 def _is_sparse(head: Head, outputs: Outputs) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from trtamp.verification.chunks import Chunk
 from trtamp.verification.metrics.base import Check, Finding, Metric, Part, total
-from trtamp.verification.metrics.scores import ClassScores, above, class_rows, logit, sums_to_one
+from trtamp.verification.metrics.scores import ClassScores, above, class_rows, is_one_channel, logit, sums_to_one
 from trtamp.verification.survey import Survey
 
 _PRIOR = 4.0
@@ -43,6 +43,7 @@ def shift(tallies: np.ndarray, what: str) -> Check:
 
 class Multilabel(Metric):
     task = "multilabel"
+    _F1_BUDGETS = 2.5
 
     def __init__(
         self, name: str, axis: int, columns: np.ndarray | slice, logits: bool, cuts: Sequence[float], sets: bool
@@ -53,11 +54,11 @@ class Multilabel(Metric):
 
     @classmethod
     def find(cls, survey: Survey, names: Sequence[str], told: bool) -> Iterator[Metric]:
-        for name in filter(survey.are_floats, names):
+        for name in (each for each in names if survey.are_floats(each) and cls.fits(survey, each, told)):
             arrays = [each.reshape(-1, 1) if each.ndim < 2 else each for each in survey.arrays(name)]
             scores, squashed = survey.reading(ClassScores.of, name), survey.is_squashed(name)
             for axis in dict.fromkeys((scores.axis, 1) if scores else (0,)):
-                if axis and len({each.shape[axis] for each in arrays}) > 1:
+                if axis and {each.shape[axis] for each in arrays} != {arrays[0].shape[axis]} - {1}:
                     continue
                 rows = np.concatenate([class_rows(each, axis) if axis else each.reshape(-1, 1) for each in arrays])
                 bounded = (rows.min(0) >= 0) & (rows.max(0) <= 1)
@@ -78,6 +79,10 @@ class Multilabel(Metric):
                     yield cls(name, axis, slice(None), True, [0.0], sets)
                     break
 
+    @classmethod
+    def fits(cls, survey: Survey, name: str, told: bool) -> bool:
+        return told or not Mask.fits(survey, name, told)
+
     def observe(self, chunk: Chunk) -> Part:
         rows = [
             (class_rows(each, self._axis) if self._axis else each.reshape(-1, 1))[:, self._columns]
@@ -96,7 +101,7 @@ class Multilabel(Metric):
         for tallies, what in zip(total(parts, "tallies"), ("positives", "highest scores"), strict=False):
             before, after, changed, _ = tallies.sum(1).tolist()
             checks += [
-                Check(f"the F1 of the {what} against FP32's", changed / (before + after + _PRIOR), 2.5),
+                Check(f"the F1 of the {what} against FP32's", changed / (before + after + _PRIOR), self._F1_BUDGETS),
                 shift(tallies, what),
             ]
             checks += weakest_class(tallies) if what == "positives" else []
@@ -104,6 +109,18 @@ class Multilabel(Metric):
             changed, count = total(parts, "sets").tolist()
             checks.append(Check("the estimated share of unchanged sets of labels", changed / count, 6))
         return {self._name: Finding(checks)}
+
+
+class Mask(Multilabel):
+    """One score for each pixel."""
+
+    task = "segmentation"
+    has_one_unit = True
+    _F1_BUDGETS = 1.5  # an IoU of 97%, as for several classes
+
+    @classmethod
+    def fits(cls, survey: Survey, name: str, told: bool) -> bool:
+        return survey.reading(ClassScores.of, name) is None and is_one_channel(survey, name)
 
 
 def _top_cut(logits: np.ndarray) -> list[float]:

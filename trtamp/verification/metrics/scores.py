@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtamp.graph.weighted_layer import as_layer
 from trtamp.verification.chunks import Chunk
 from trtamp.verification.metrics.base import Metric
 from trtamp.verification.survey import Survey
 
 _MOST_EXAMPLE_VALUES = 2**21
+_WIDEST_LOGITS = 10.0  # their standard deviation within one answer
 
 
 def usual_class_axis(array: np.ndarray) -> int:
@@ -59,6 +59,21 @@ def above(logits: np.ndarray, cut: float = 0.0) -> np.ndarray:
     return np.clip(0.5 + 0.5 * (logits - cut), 0, 1)
 
 
+def is_one_channel(survey: Survey, name: str) -> bool:
+    """Whether the output has one value for each pixel, as a mask has. Its rows and columns are then no classes."""
+    sizes, channels = survey.arrays(name)[0].shape[1:], survey.channels(name)
+    if sum(size > 1 for size in sizes) < 2:
+        return False
+    if len(sizes) == 2:  # a MatMul's one score may be for each pair of a token and a class
+        return channels == 1 and getattr(survey.last_layer(name), "op", None) in ("Conv", "ConvTranspose")
+    return 1 in (sizes[0], sizes[-1]) and (channels == 1 or channels not in sizes)
+
+
+def are_measurements(rows: np.ndarray) -> bool:
+    """Coordinates and pixels have a largest value too. But logits lie close together, or else around zero."""
+    return bool(rows.std(1).mean() > _WIDEST_LOGITS and rows.mean() > rows.std() / 4)
+
+
 @dataclass(frozen=True)
 class ClassScores:
     name: str
@@ -86,17 +101,15 @@ class ClassScores:
             if {each.shape[axis] for each in arrays} == {first.shape[axis]} - {1}
         ]
         summing = [axis for axis in axes if all(sums_to_one(each, axis) for each in arrays)]
-        layer = as_layer(head)
-        axis = next(
-            iter([*summing, *(each for each in axes if layer and first.shape[each] == layer.outputs), *axes]), None
-        )
-        if axis is None:
+        if not axes or (not summing and is_one_channel(survey, name)):
             return None
+        axis = next(iter([*summing, *(each for each in axes if first.shape[each] == survey.channels(name)), *axes]))
         step = -(-sum(each.size for each in arrays) // _MOST_EXAMPLE_VALUES)
         rows = np.concatenate([class_rows(each, axis)[::step] for each in arrays])
         logits, classes = as_logits(rows, rows)[0], first.shape[axis]
         needed = min(0.75, max(2 / classes, min(0.25, 250 / classes), 0.05))
         decisive = head is not None and float(softmax(logits).max(1).mean()) >= needed
+        decisive = decisive and not are_measurements(logits.astype(np.float64))
         plausible = bool(summing) or decisive
         certain = bool(summing) or (decisive and len(np.unique(logits.argmax(1))) > 1)
         return cls(name, axis, classes, first.ndim, any(each[0].size > classes for each in arrays), plausible, certain)

@@ -11,8 +11,9 @@ from trtamp.verification.metrics.base import Metric
 from trtamp.verification.metrics.classification import Classes
 from trtamp.verification.metrics.detection import Detections
 from trtamp.verification.metrics.embedding import Embeddings
+from trtamp.verification.metrics.keypoints import Keypoints
 from trtamp.verification.metrics.language import Language
-from trtamp.verification.metrics.multilabel import Multilabel
+from trtamp.verification.metrics.multilabel import Mask, Multilabel
 from trtamp.verification.metrics.ranking import MapRanks, Ranks
 from trtamp.verification.metrics.segmentation import ClassMap, Segmentation
 from trtamp.verification.metrics.sequence import Sequences
@@ -24,15 +25,17 @@ METRICS: tuple[type[Metric], ...] = (
     MapRanks,
     Detections,
     Language,
+    Keypoints,
     Classes,
     Sequences,
     Segmentation,
     ClassMap,
+    Mask,
     Multilabel,
     Embeddings,
 )
 """Where an output's kind is in doubt, each that fits applies."""
-_EXCLUSIVE = (Ranks, MapRanks, Detections, Language)
+_EXCLUSIVE = (Ranks, MapRanks, Detections, Language, Keypoints)
 """No later metric applies to the outputs of one of these."""
 
 TASKS = (*dict.fromkeys(each.task for each in METRICS), TensorMetric.task)
@@ -66,7 +69,7 @@ def find_metrics(survey: Survey, told: Mapping[str | None, str]) -> list[Metric]
         own = [other for other in found if each.outputs[0] in other.outputs]
         each.is_backstop, each.has_floors = any(other.certain for other in own), each.outputs[0] not in cache
         is_sparse = any(other.has_sparse_evidence for other in own)  # most channels would be all background
-        each.checks_channels = each.has_floors and not is_sparse
+        each.checks_channels = each.has_floors and not (is_sparse or any(other.has_one_unit for other in own))
     return [*floors, *found]
 
 
