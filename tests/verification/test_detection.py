@@ -103,6 +103,16 @@ def test_what_comes_with_each_box_is_judged_beside_that_box(judged):
     assert judged(points=np.float32(np.nan)).is_broken == judged.has_points
 
 
+@pytest.mark.parametrize("form", ["yolov8", "yolov5", "picked"])
+def test_a_sigmoid_that_overshoots_still_gives_scores(verdict, form):
+    class Overshooting(Scene):
+        score = property(lambda self: np.where(self.logits[..., None] > 2, np.float32(1.0000001), super().score))
+
+    outputs = FORMS[form](Overshooting())
+    found = verdict(outputs, outputs, "picked" if form == "picked" else "plain")
+    assert {each.tasks for each in found.outputs.values()} == {("detection",)}
+
+
 def test_other_outputs_are_not_taken_for_detections(verdict):
     tags = np.exp(normal(8, 40, 12, scale=5))
     for outputs in (

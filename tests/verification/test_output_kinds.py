@@ -33,6 +33,15 @@ def test_a_mask_needs_an_iou_of_97_percent_and_no_floor_on_its_quiet_border(verd
     assert ["F1" in each for each in judged(normal(32, 1, 16, 16, scale=0.34)).failures] == [True]
 
 
+def test_a_mask_may_overshoot_1_and_a_nearly_empty_one_is_not_ruined_by_a_little_noise(verdict):
+    reference = np.float32(normal(32, 1, 16, 16) > 0) * np.float32(1.0000001)
+    reference[0] = 1e-4
+    candidate = reference.copy()
+    candidate[0] = 1e-3
+    found = verdict(reference, candidate, "sigmoid")
+    assert found.passed and found.outputs["y"].tasks == ("segmentation",)
+
+
 def test_the_last_layer_shows_which_axis_holds_the_classes():
     tail = "c = ConvTranspose(x, w)  s = Sigmoid(c)  y = Transpose<perm=[0,2,3,1]>(s)"
     w = np.zeros((4, 3, 1, 1), np.float32)

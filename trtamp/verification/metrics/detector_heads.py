@@ -13,7 +13,7 @@ import numpy as np
 
 from trtamp.artifacts.pipeline import Columns, Step
 from trtamp.verification.chunks import Outputs
-from trtamp.verification.metrics.scores import sigmoid, softmax, sums_to_one
+from trtamp.verification.metrics.scores import from_0_to_1, sigmoid, softmax, sums_to_one
 from trtamp.verification.survey import Survey
 
 LEAST_SCORE = 0.1
@@ -261,7 +261,7 @@ def _packed_head(field: Field, floats: Outputs) -> Head | None:
     table = field.read(floats)
     anchors, width = table.shape[1:]
     table = table.reshape(-1, width)
-    bounded = [*((table.min(0) >= 0) & (table.max(0) <= 1))[4:].tolist(), False]
+    bounded = [*from_0_to_1(table, 0)[4:].tolist(), False]
     end = 4 + bounded.index(False)
     if end == 4 or width > 4 * anchors or table[:, 2:4].min() < 0:
         return None
@@ -318,4 +318,4 @@ def _is_whole(values: np.ndarray) -> bool:
 
 
 def _is_score(values: np.ndarray) -> bool:
-    return values.dtype.kind == "f" and bool(np.all((values >= 0) & (values <= 1)))
+    return values.dtype.kind == "f" and bool(not values.size or from_0_to_1(values))

@@ -9,7 +9,15 @@ import numpy as np
 
 from trtamp.verification.chunks import Chunk
 from trtamp.verification.metrics.base import Check, Finding, Metric, Part, total
-from trtamp.verification.metrics.scores import ClassScores, above, class_rows, is_one_channel, logit, sums_to_one
+from trtamp.verification.metrics.scores import (
+    ClassScores,
+    above,
+    class_rows,
+    from_0_to_1,
+    is_one_channel,
+    logit,
+    sums_to_one,
+)
 from trtamp.verification.survey import Survey
 
 _PRIOR = 4.0
@@ -61,7 +69,7 @@ class Multilabel(Metric):
                 if axis and {each.shape[axis] for each in arrays} != {arrays[0].shape[axis]} - {1}:
                     continue
                 rows = np.concatenate([class_rows(each, axis) if axis else each.reshape(-1, 1) for each in arrays])
-                bounded = (rows.min(0) >= 0) & (rows.max(0) <= 1)
+                bounded = from_0_to_1(rows, 0)
                 sets = axis == 1 and arrays[0][0].size == rows.shape[1] > 1
                 if bounded.all() or (squashed and bounded.any()):
                     if told or rows.shape[1] <= 2 or not sums_to_one(rows, 1):

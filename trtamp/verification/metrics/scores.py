@@ -13,6 +13,7 @@ from trtamp.verification.metrics.base import Metric
 from trtamp.verification.survey import Survey
 
 _MOST_EXAMPLE_VALUES = 2**21
+_OVERSHOOT = 1e-6  # ONNX Runtime's Sigmoid can give 1.0000001
 _WIDEST_LOGITS = 10.0  # their standard deviation within one answer
 
 
@@ -24,6 +25,10 @@ def usual_class_axis(array: np.ndarray) -> int:
 def class_rows(array: np.ndarray, axis: int) -> np.ndarray:
     """[answers, classes]"""
     return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
+
+
+def from_0_to_1(array: np.ndarray, axis: int | None = None) -> np.ndarray:
+    return (array.min(axis) >= -_OVERSHOOT) & (array.max(axis) <= 1 + _OVERSHOOT)
 
 
 def sums_to_one(array: np.ndarray, axis: int) -> bool:

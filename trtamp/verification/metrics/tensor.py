@@ -15,7 +15,7 @@ from trtamp.artifacts.verification import decibels
 from trtamp.verification.chunks import Chunk
 from trtamp.verification.metrics.base import Check, Finding, Metric, Part, joined, total
 from trtamp.verification.metrics.margins import Z_95, lower_bound
-from trtamp.verification.metrics.scores import class_rows, usual_class_axis
+from trtamp.verification.metrics.scores import class_rows, from_0_to_1, usual_class_axis
 from trtamp.verification.survey import Survey
 
 _GROUP_GAP = 100.0  # in energy: channels ten times apart in size are different quantities
@@ -202,7 +202,7 @@ class _Moments:
         sums = values.sum(0, keepdims=True)
         counts = np.full([1] * sums.ndim, float(len(values)))
         self._power += float(np.vdot(values, values))
-        self.is_bounded &= bool(values.min() >= 0 and values.max() <= 1)
+        self.is_bounded &= bool(from_0_to_1(values))
         if self._sums.size:
             shared = [a if a == b else 1 for a, b in zip(sums.shape, self._sums.shape, strict=False)]
             shape = shared if sums.ndim == self._sums.ndim else [1] * self._sums.ndim
