@@ -28,24 +28,26 @@ class Keypoints(Metric):
         reads_images = any(len(each.shape or ()) > 3 for each in survey.source.inputs)
         for name in filter(survey.are_floats, names):
             arrays = survey.arrays(name)
-            if len({each.shape[1:] for each in arrays}) > 1:
-                continue
             sizes = [size for size in arrays[0].shape[1:] if size > 1]
             is_list = len(sizes) == 1 or (len(sizes) == 2 and min(sizes) <= _MOST_COLUMNS)
-            if told or (reads_images and is_list and survey.head(name) and are_measurements(_rows(*arrays))):
+            if not is_list or len({each.shape[1:] for each in arrays}) > 1:
+                continue
+            if told or (reads_images and survey.head(name) and are_measurements(_rows(*arrays))):
                 yield cls(name, told)
 
     def observe(self, chunk: Chunk) -> Part:
         reference, candidate = map(_rows, chunk.pair(self.outputs[0]))
-        sums = [len(reference), np.sum(reference**2), np.sum((candidate - reference) ** 2)]
-        return {"columns": reference.sum(0), "sums": np.array(sums)}
+        energies = np.array([np.sum(reference**2), np.sum((candidate - reference) ** 2)])
+        return {"energies": energies, f"sums of {reference.shape[1]}": np.r_[len(reference), reference.sum(0)]}
 
     def conclude(self, parts: Sequence[Part]) -> dict[str, Finding]:
-        count, power, noise = total(parts, "sums").tolist()
-        signal = power - np.sum(total(parts, "columns") ** 2) / count
+        power, noise = total(parts, "energies").tolist()
+        sums = (total(parts, key) for key in sorted({key for part in parts for key in part} - {"energies"}))
+        signal = power - sum(each[1:] @ each[1:] / each[0] for each in sums)
         loss = noise / (signal if signal > 1e-12 * power else power or 1.0)  # one sample has only its own size
         return {self.outputs[0]: Finding([Check("SQNR of the keypoints' movement, in dB,", float(loss), _BUDGETS, 0)])}
 
 
 def _rows(*arrays: np.ndarray) -> np.ndarray:
-    return np.concatenate([each.reshape(len(each), -1) for each in arrays], dtype=np.float64)
+    rows = np.concatenate([each.reshape(len(each), -1) for each in arrays], dtype=np.float64)
+    return np.nan_to_num(rows, posinf=0, neginf=0)
