@@ -1,5 +1,6 @@
 """The `trtamp` program. Python and native libraries exit with 1 on any failure, and here 1 means out of tolerance."""
 
+import contextlib
 import sys
 
 
@@ -13,10 +14,9 @@ def main() -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:  # the command line itself cannot be loaded
-        try:
+        with contextlib.suppress(Exception):  # there may be no memory even for that
             sys.stderr.write(f"trtamp: Cannot start: {error!r}. Check the memory limit, or install trtamp again.\n")
-        finally:
-            return 3  # noqa: B012 (whether or not that can be written)
+        return 3
 
 
 if __name__ == "__main__":

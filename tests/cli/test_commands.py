@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -169,7 +170,8 @@ def test_progress_shows_on_a_terminal_and_ctrl_c_is_exit_130():
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
     os.mkdir("tmp")
-    child = start(COMPILE, stderr=theirs, env=os.environ | {"TMPDIR": "tmp"})
+    heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    child = start(COMPILE, stderr=theirs, env=os.environ | {"TMPDIR": "tmp"}, preexec_fn=heeding)
     os.close(theirs)
     shown = read_until(ours, b"observe")
     time.sleep(0.05)  # past the bar's own constructor

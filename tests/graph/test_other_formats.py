@@ -1,6 +1,8 @@
+import ast
 import json
 import pickle
 import re
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -58,10 +60,9 @@ def test_a_checkpoint_is_never_loaded(zipped):
     assert not Path("loaded").exists()
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_the_command_for_torchscript_works():
-    torch = pytest.importorskip("torch")
-    example = torch.ones(2, 4)
-    torch.jit.trace(torch.nn.Linear(4, 3), example).save("it's.pt")
-    exec(refusal("it's.pt").split("`")[1], {"torch": torch, "example": example})
-    assert "Gemm" in trtamp.inspect("model.onnx")["operators"]
+def test_the_command_for_torchscript_quotes_the_path_and_names_a_pytorch_that_loads_it():
+    with zipfile.ZipFile("it's.pt", "w") as archive:
+        archive.writestr("model/data.pkl", b"")
+        archive.writestr("model/constants.pkl", b"")
+    message = refusal("it's.pt")
+    assert ast.parse(message.split("`")[1]).body[0].value.args[0].args[0].value == "it's.pt" and "2.13" in message

@@ -126,5 +126,6 @@ def _advice(kind: str, path: Path, repository: str | None) -> str:
         ULTRALYTICS: f"yolo export {shlex.quote(f'model={name}')} format=onnx",
     }
     if kind in commands:
-        return f"Loading it can run code, so trtamp does not. If you trust it, export it with `{commands[kind]}`."
+        how = f"`{commands[kind]}`" + " in PyTorch 2.13, which can still load it" * (kind == TORCHSCRIPT)
+        return f"Loading it can run code, so trtamp does not. If you trust it, export it with {how}."
     return _ADVICE[kind]
