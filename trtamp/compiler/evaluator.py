@@ -8,7 +8,7 @@ from functools import cached_property
 
 from trtamp.artifacts.plan import Plan
 from trtamp.artifacts.verification import Verification
-from trtamp.compiler.search.trials import Split
+from trtamp.compiler.search.trials import Split, are_alike
 from trtamp.compiler.setup import Setup
 from trtamp.data.samples import Samples
 from trtamp.data.spool import Spool
@@ -41,6 +41,7 @@ class Evaluator:
         self._calibration = data.calibration if data.origin == "held-out" else None
         self._engine_excess = 1.0
         self._last: tuple[Plan, Model] | None = None
+        self._validated: tuple[Plan, Observed] | None = None
         self._subsets: dict[Split, Verifier] = {}
         self._hard: list[int] = []
         """The positions of calibration samples on which a plan has failed."""
@@ -86,7 +87,9 @@ class Evaluator:
         if split in _SAMPLES:
             return self._adjusted(self._subset(split).verify(self.lowered(plan)))
         with self.validation.simulator(self.lowered(plan)) as runner:
-            seen = self.validation.simulate(runner)
+            if self._validated is None or not are_alike(self._validated[0], plan):
+                self._validated = plan, self.validation.simulate(runner)
+            seen = self._validated[1]
             found = self._adjusted(self.validation.conclude(seen, "simulated"))
             return self._on_everything(runner, seen, found) if split is Split.ALL and found.passed else found
 

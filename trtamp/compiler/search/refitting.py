@@ -9,7 +9,7 @@ from trtamp.compiler.search.sensitivity import Group
 from trtamp.compiler.search.trials import NONE, Names, Split, Trial, Trials
 
 _LEFT_BY_REFITTING = 0.55  # of the error, on the transformers that it was measured on
-_LOWEST, _AIM, _HIGHEST = 0.7, 0.83, 0.92  # error ratios: below 1, so that other samples pass too
+_LOWEST, _AIM = 0.7, 0.83  # error ratios; a plan below the first is worth making smaller
 _MOST_TRIALS = 4
 
 
@@ -34,12 +34,10 @@ def refitted_fallback(
     for _ in range(_MOST_TRIALS):
         found = trials.run(accept, leaving(allowed), to_fp32)
         ratio = found.verification.excess
-        if found.verification.passed and (ratio <= _HIGHEST or best is None):
-            best = found
-        if found.verification.passed and ratio <= _HIGHEST:
+        if found.verification.passed:
+            best, good = found, allowed
             if ratio >= _LOWEST or allowed == 1:
                 break
-            good = allowed
         else:
             bad = allowed
         allowed = guess if good < (guess := corrected(allowed, ratio)) < bad else (good + bad) / 2

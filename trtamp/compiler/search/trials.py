@@ -124,7 +124,7 @@ class Trials:
 
     def judge(self, split: Split, choice: Choice) -> Trial:
         plan = choice.plan
-        known = (found for on, earlier, found in self._known if _answers(on, found, split) and _alike(earlier, plan))
+        known = (found for on, earlier, found in self._known if _answers(on, found, split) and are_alike(earlier, plan))
         if (verification := next(known, None)) is None:
             self._known.append((split, plan, verification := self.evaluator.evaluate(plan, split)))
         return Trial(plan, verification, choice.fallbacks)
@@ -152,7 +152,8 @@ def _answers(on: Split, found: Verification, wanted: Split) -> bool:
     return on is wanted or (stopped_early and {on, wanted} == {Split.VALIDATION, Split.ALL})
 
 
-def _alike(one: Plan, other: Plan) -> bool:
+def are_alike(one: Plan, other: Plan) -> bool:
+    """Whether two plans of one search give the same answers."""
     return one.edits_digest == other.edits_digest and all(
         each.because(Cause.POLICY, "") == other.nodes[name].because(Cause.POLICY, "")
         for name, each in one.nodes.items()
