@@ -19,7 +19,6 @@ _STRENGTHS = ((0.5, 0.0), (0.75, 0.0), (0.9, 0.0), (0.5, 0.5), (0.7, 0.3))
 """Powers of each channel's peak and of its largest weight. (0.5, 0.5) is SmoothQuant."""
 _WIDEST_SPREAD = 2.0**11
 _WORTHWHILE = 0.9
-_BEYOND_GPTQ = 0.35  # of the error; a smaller gain is one that GPTQ makes too, and better without the factors
 _WEIGHT_NOISE_LEFT = 0.4  # after GPTQ
 _THRESHOLDS = np.geomspace(1.25, 1 / 32, 64)  # times the peak
 
@@ -129,7 +128,7 @@ def choose_block_factors(readers: Sequence[Reader], block: int) -> np.ndarray | 
     power = profile([each.power / (each.power.sum() or 1) for each in readers])
     best = (power / profile([each.gains * each.power.sum() / each.signal for each in readers])) ** 0.25
     reach = np.max([(peaks := channel_peaks(each.counts.sum(0))) / peaks.max() for each in readers], axis=0)
-    return best * (reach / best).max() if error(best) < _BEYOND_GPTQ * error(np.ones(len(best))) else None
+    return best * (reach / best).max() if error(best) < _WORTHWHILE * error(np.ones(len(best))) else None
 
 
 def choose_threshold(siblings: Sequence[Reader], factors: np.ndarray) -> tuple[float, float]:
