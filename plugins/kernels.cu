@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kMostBlocks = 1 << 30;
 constexpr int64_t kMostPartials = TRTAMP_REQUANTIZE_WORKSPACE_BYTES / sizeof(float);
-constexpr int64_t kTilesForOneBlock = 4;  // up to here, a second launch costs more than it saves
+constexpr int64_t kTilesForOneBlock = 4;  // a guess at where a second launch starts to pay
 
 struct Casts {
     TrtampCast items[TRTAMP_TENSORS_PER_LAUNCH];

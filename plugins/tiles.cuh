@@ -101,8 +101,8 @@ TRTAMP_INLINE float peakOfTile(TrtampRequantize const& job, int64_t tile, int th
 
 TRTAMP_INLINE float scaleFor(float peak) { return fminf(fmaxf(peak / 127.0f, FLT_MIN), FLT_MAX); }
 
-// Clips to [least, 127] steps and divides by the scale, with the bits of a division, which on a GPU costs more than the
-// memory access. A product with the rounded reciprocal, corrected once by its remainder, is the rounded quotient
+// Clips to [least, 127] steps and divides by the scale, with the bits of a division, which on a GPU takes many
+// instructions. A product with the rounded reciprocal, corrected once by its remainder, is the rounded quotient
 // wherever nothing overflows or underflows. A power of two keeps the scale away from both ends.
 struct Steps {
     float shift, scale, reciprocal, low, high;

@@ -64,7 +64,7 @@ def requantize_in_pytorch(x, scale):
 
 def cases():
     """A title, the two functions, their arguments, and the bytes that must move."""
-    wide = torch.randn(LARGE, device="cuda").relu_()  # as a layer's input is, and zeros make a division slow
+    wide = torch.randn(LARGE, device="cuda").relu_()  # half zeros, as a layer's input is
     half = wide.half()
     casting, rounding = (multicast, multicast_in_pytorch), (requantize, requantize_in_pytorch)
     yield "Multicast, FP32 to FP16, 2^28", *casting, ([wide], torch.float16), 6 * LARGE
