@@ -7,6 +7,7 @@ from kit import model, random
 from trtamp import numerics
 from trtamp.graph.load import load_model
 from trtamp.graph.ort_session import Session, sums_integers_exactly
+from trtamp.verification import fast_forms
 from trtamp.verification.emulate import emulate_in_fp32
 
 
@@ -32,7 +33,9 @@ def both(source, x):
         ("Conv<group=8>(d, w)", (1, 8, 5, 5), (24, 1, 3, 3), 0, False),
     ],
 )
-def test_int8_layers_give_what_their_float_forms_do(layer, given, weights, axis, is_fast):
+@pytest.mark.parametrize("may_be_signed", [True, False])
+def test_int8_layers_give_what_their_float_forms_do(layer, given, weights, axis, is_fast, may_be_signed, monkeypatch):
+    monkeypatch.setattr(fast_forms, "sums_integers_exactly", lambda: may_be_signed and sums_integers_exactly())
     scales = np.float16(random.uniform(0.001, 0.002, () if axis is None else weights[axis]))
     sizes = ",".join("?" * len(given))
     source = model(
@@ -44,7 +47,7 @@ def test_int8_layers_give_what_their_float_forms_do(layer, given, weights, axis,
         bias=np.float16(random.normal(size=24)),
     )
     (plain, _), (fast, ops) = both(source, np.float32(np.float16(2 * random.normal(size=given))))
-    assert any("Integer" in each for each in ops) == (is_fast and sums_integers_exactly())
+    assert any("Integer" in each for each in ops) == is_fast
     assert np.array_equal(fast, np.float16(fast)) and np.sum(fast != plain) <= 2 + fast.size / 100
     np.testing.assert_allclose(fast, plain, rtol=2**-10, atol=1e-5)
 

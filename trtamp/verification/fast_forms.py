@@ -1,4 +1,4 @@
-"""Forms of 8-bit layers that ONNX Runtime runs several times faster. They round just as the usual forms do."""
+"""Forms of 8-bit layers that ONNX Runtime runs faster. They round just as the usual forms do."""
 
 from __future__ import annotations
 
@@ -18,32 +18,40 @@ _MIDDLE = np.uint8(128)
 
 def multiply_in_integers(model: Model) -> None:
     """For INT8 layers between 16-bit tensors. The sums are then exact, as TensorRT's are."""
-    layers = [node for node in model.graph.nodes if _is_int8_layer(node)]
-    if not layers or not sums_integers_exactly():
+    if not (layers := [node for node in model.graph.nodes if _is_int8_layer(node)]):
         return
     builder, replaced, unsigned = Builder(model), {}, dict[str, Variable]()
+
+    def as_unsigned(tensor: gs.Tensor) -> tuple[gs.Tensor, gs.Tensor]:
+        middle = builder.constant("zero", _MIDDLE)
+        if isinstance(tensor, gs.Constant):
+            return builder.constant("unsigned", tensor.values.view(np.uint8) ^ _MIDDLE), middle
+        if tensor.name not in unsigned:
+            made = builder.variable("unsigned", _MIDDLE.dtype)
+            unsigned[tensor.name] = builder.add("QuantizeLinear", [*tensor.inputs[0].inputs[:2], middle], made)
+        return unsigned[tensor.name], middle
+
+    def as_fastest(tensor: gs.Tensor) -> tuple[gs.Tensor, gs.Tensor]:
+        """The fastest kernels take one signed operand. On older processors those saturate."""
+        return (tensor, builder.constant("zero", np.int8(0))) if sums_integers_exactly() else as_unsigned(tensor)
+
     for node in layers:
         (inputs, step, *_), (weights, scales, *_) = (each.inputs[0].inputs for each in node.inputs[:2])
-        bias, result = node.operand(2), node.outputs.pop()
-        product = builder.variable("product", FP32)
+        bias, result, product = node.operand(2), node.outputs.pop(), builder.variable("product", FP32)
         steps = step.values.astype(FP32).reshape(()), scales.values.astype(FP32).reshape(-1).squeeze()
-        if node.op == "Conv":  # its fast kernel takes unsigned weights, and MatMul's takes unsigned inputs
-            shifted = builder.constant("unsigned", weights.values.view(np.uint8) ^ _MIDDLE)
-            zeros = [builder.constant("zero", each) for each in (np.int8(0), _MIDDLE)]
-            sums = builder.add("ConvInteger", [inputs, shifted, *zeros], "sums", **node.attrs)
+        if node.op == "Conv":
+            values, zeros = zip(as_fastest(inputs), as_unsigned(weights), strict=True)
+            sums = builder.add("ConvInteger", [*values, *zeros], "sums", **node.attrs)
             builder.add("DequantizeLinear", [sums, builder.constant("scale", steps[0] * steps[1])], product, axis=1)
             bias = bias and builder.constant("bias", bias.values.reshape(-1, *[1] * (weights.values.ndim - 2)))
         else:
-            middle = builder.constant("zero", _MIDDLE)
-            if inputs.name not in unsigned:
-                made = builder.variable("unsigned", _MIDDLE.dtype)
-                unsigned[inputs.name] = builder.add("QuantizeLinear", [*inputs.inputs[0].inputs[:2], middle], made)
             matrix = builder.constant("weight", weights.values.T.copy()) if node.attrs.get("transB") else weights
-            operands = [unsigned[inputs.name], matrix, *(builder.constant("scale", each) for each in steps), middle]
+            values, zeros = zip(as_unsigned(inputs), as_fastest(matrix), strict=True)
+            operands = [*values, *(builder.constant("scale", each) for each in steps), *zeros]
             builder.add("MatMulIntegerToFloat", operands, product).inputs[0].domain = _RUNTIME_DOMAIN
         builder.cast(product if bias is None else builder.compute("Add", [product, bias], "biased"), result)
         replaced[node] = builder.take()
-    if unsigned and all(each.domain != _RUNTIME_DOMAIN for each in model.header.opset_import):
+    if all(each.domain != _RUNTIME_DOMAIN for each in model.header.opset_import):
         model.header.opset_import.append(onnx.helper.make_opsetid(_RUNTIME_DOMAIN, 1))
     model.graph.nodes = [each for node in model.graph.nodes for each in replaced.get(node, [node])]
     model.graph.cleanup()
