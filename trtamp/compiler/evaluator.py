@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import heapq
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from trtamp.artifacts.plan import Plan
@@ -21,7 +22,7 @@ from trtamp.verification.emulate import without_quantizers
 from trtamp.verification.layerwise.error_jumps import jumps, tracer_for
 from trtamp.verification.metrics.language import Language
 from trtamp.verification.metrics.tensor import TensorMetric
-from trtamp.verification.reference import MOST_RECORDED_BYTES, Reference
+from trtamp.verification.reference import MOST_SURVEYED_BYTES, Reference
 from trtamp.verification.simulator import SimulatorRunner
 from trtamp.verification.verifier import Observed, Verifier
 
@@ -40,6 +41,7 @@ class Evaluator:
         data = setup.data_split
         self._calibration = data.calibration if data.origin == "held-out" else None
         self._engine_excess = 1.0
+        self._stretching_failed = False
         self._last: tuple[Plan, Model] | None = None
         self._validated: tuple[Plan, Observed] | None = None
         self._subsets: dict[Split, Verifier] = {}
@@ -49,7 +51,7 @@ class Evaluator:
     @cached_property
     def validation(self) -> Verifier:
         setup, data = self._setup, self._setup.data_split
-        more = [self._rest] if self._calibration and self._rest.spool else []
+        more = [self._rest] if self._calibration and self._rest.is_surveyed else []
         return Verifier.of(self._held_out, data.origin, setup.tolerance, data.labels, more=more)
 
     @cached_property
@@ -62,7 +64,7 @@ class Evaluator:
         """Kept on disk if it fits, so that a reused calibration is judged by the same metrics as a fresh one."""
         setup, samples, held = self._setup, self._calibration, self._held_out
         assert samples is not None
-        fits = held.nbytes * samples.count / held.samples.count <= MOST_RECORDED_BYTES
+        fits = held.nbytes * samples.count / held.samples.count <= MOST_SURVEYED_BYTES
         if self._recorded is None and setup.tolerance.enforced and fits:
             return Reference.kept(setup.source, samples, setup.progress)
         return Reference(setup.source, samples, setup.progress, self._recorded)
@@ -110,26 +112,17 @@ class Evaluator:
 
     def _on_everything(self, runner: SimulatorRunner, seen: Observed, found: Verification) -> Verification:
         """The validation set's figures stay. The checks are made again on all the samples together."""
-        setup = self._setup
-        unordered = {name for each in self.validation.metrics for name in each.unordered}
-        floors = (each for each in self.validation.metrics if isinstance(each, TensorMetric))
-        unmeasured = unordered | {each.outputs[0] for each in floors if not each.has_floors}
-        logits = {
-            each.scores.name
-            for each in self.validation.metrics
-            if isinstance(each, Language) and each.scores.axis == each.scores.rank - 1
-        }
-        with setup.progress.stage("verify"):
-            results = [(case, case.shortfalls(runner, unmeasured, unordered, logits)) for case in setup.stretched]
-        run = (case for case, own in results if not case.next_shapes or all(each.excess <= 1 for each in own))
-        found = found.replace(stretched=tuple(case.shapes for case in run))
-        readings = [each for case, own in results if not case.next_shapes for each in own]
-        if failures := tuple(each.complaint for each in readings if each.excess > 1):
-            return found.replace(passed=False, failures=failures, excess=max(each.excess for each in readings))
-        if self._calibration is None:
+        labelled = len(self._setup.data_split.real) == 1
+        rest = self._calibration and self.validation.on(self._rest, "verify", labelled)
+        with ThreadPoolExecutor(1) as beside:
+            # A stretched case is one long call on one core. Once one has failed, it is better to wait for them.
+            stretched = beside.submit(self._stretched, runner, found)
+            more = rest.simulate(runner) if rest and runner.workers > 1 and not self._stretching_failed else None
+            found = stretched.result()
+        self._stretching_failed |= not found.passed
+        if not (found.passed and rest):
             return found
-        rest = self.validation.on(self._rest, "verify", labelled=len(setup.data_split.real) == 1)
-        more = rest.simulate(runner)
+        more = more or rest.simulate(runner)
         whole = self._adjusted(self.validation.conclude(seen + more, "simulated"))
         if not whole.passed:
             self._note_hard(rest.only_measuring().conclude(more, "simulated"))
@@ -140,12 +133,27 @@ class Evaluator:
         }
         return whole.replace(
             samples=found.samples,
-            calibration_samples=self._calibration.count,
+            calibration_samples=rest.samples.count,
             stretched=found.stretched,
             excess=max(found.excess, whole.excess),
             outputs=outputs,
             worst_samples=found.worst_samples,
         )
+
+    def _stretched(self, runner: SimulatorRunner, found: Verification) -> Verification:
+        metrics = self.validation.metrics
+        unordered = {name for each in metrics for name in each.unordered}
+        floors = (each for each in metrics if isinstance(each, TensorMetric))
+        unmeasured = unordered | {each.outputs[0] for each in floors if not each.has_floors}
+        languages = (each.scores for each in metrics if isinstance(each, Language))
+        logits = {each.name for each in languages if each.axis == each.rank - 1}
+        results = [(case, case.shortfalls(runner, unmeasured, unordered, logits)) for case in self._setup.stretched]
+        run = (case for case, own in results if not case.next_shapes or all(each.excess <= 1 for each in own))
+        found = found.replace(stretched=tuple(case.shapes for case in run))
+        readings = [each for case, own in results if not case.next_shapes for each in own]
+        if failures := tuple(each.complaint for each in readings if each.excess > 1):
+            return found.replace(passed=False, failures=failures, excess=max(each.excess for each in readings))
+        return found
 
     def _note_hard(self, failed: Verification) -> None:
         worst = [each.position for each in failed.worst_samples[:_HARD_SAMPLES]]
@@ -196,8 +204,11 @@ class Evaluator:
 
     def _telling(self, reference: Reference, count: int) -> Samples:
         """About `count` samples: those that have failed, and those that hold the most evidence for the task."""
-        positions = reference.samples.drawn(count).positions.tolist()
-        for metric in (each for each in self.validation.metrics if each.has_sparse_evidence and reference.spool):
+        samples, readable = reference.samples, reference.is_surveyed or reference is self.validation.reference
+        if samples.prompts and (prefills := set(samples.positions.tolist()) - samples.prompts.keys()):
+            samples = samples.at(prefills)  # a decoding call has only one token
+        positions = samples.drawn(count).positions.tolist()
+        for metric in (each for each in self.validation.metrics if each.has_sparse_evidence and readable):
             chunks = chunked(((batch, outputs, outputs) for batch, outputs in reference), None)
             interest = {
                 int(at): each

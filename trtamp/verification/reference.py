@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +18,9 @@ from trtamp.progress import Progress
 from trtamp.verification.chunks import Outputs
 from trtamp.verification.simulator import SimulatorRunner, as_array
 
-MOST_RECORDED_BYTES = 2**31
+MOST_SURVEYED_BYTES = 2**31
+"""Outputs of up to this size are always kept, and help to choose the metrics."""
+_MOST_RECORDED_BYTES = 2**32
 
 
 class Recording:
@@ -25,13 +29,15 @@ class Recording:
     def __init__(self, samples: int) -> None:
         self.spool: Spool | None = Spool()
         self._samples, self._seen = samples, 0
+        spare = shutil.disk_usage(tempfile.gettempdir()).free // 8
+        self._limit = max(MOST_SURVEYED_BYTES, min(spare, _MOST_RECORDED_BYTES))
 
     def add(self, outputs: Mapping[str, Any], samples: int) -> None:
         if self.spool is not None:
             self.spool.append({name: as_array(each) for name, each in outputs.items()})
             self._seen += samples
             expected = self.spool.nbytes * max(self._samples / self._seen, 1)
-            if expected > MOST_RECORDED_BYTES and self.spool.nbytes > MOST_RECORDED_BYTES / 8:
+            if expected > self._limit and self.spool.nbytes > self._limit / 8:
                 self.spool = None
 
 
@@ -54,6 +60,11 @@ class Reference:
     @property
     def nbytes(self) -> int:
         return self.spool.nbytes if self.spool else 0
+
+    @property
+    def is_surveyed(self) -> bool:
+        """Whether it is small enough to read several times. That does not vary with the disk's free space."""
+        return self.spool is not None and self.nbytes <= MOST_SURVEYED_BYTES
 
     def __iter__(self) -> Iterator[tuple[Batch, Outputs]]:
         if self.spool is not None:
