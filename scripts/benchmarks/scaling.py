@@ -22,10 +22,16 @@ COMPILING = {**ON_DATA, "engine": False, "reuse": False}
 CASES = {  # the function, its arguments and its keywords; later ones read what earlier ones wrote
     "compile, FP16": ("compile", ["model.onnx"], {"output": "fp16", **COMPILING}),
     "compile, INT8": ("compile", ["model.onnx"], {"output": "int8", "precision": "int8", **COMPILING}),
+    "compile, INT4": (
+        "compile",
+        ["model.onnx"],
+        {"output": "int4", "precision": "int4", "tolerance": "none", **COMPILING},
+    ),
     "calibrate": ("calibrate", ["model.onnx"], {"output": "calibration.json", **ON_DATA}),
     "convert": ("convert", ["model.onnx"], {"output": "converted.onnx", "batch": 4}),
     "build": ("build", ["int8/model.onnx"], {"output": "built", "backend": "rtx", "gpu": "sm89"}),
     "inspect": ("inspect", ["int8"], {}),
+    "estimate": ("estimate", ["int8"], {}),
     "compare": ("compare", ["model.onnx", "int8"], {**ON_DATA, "engine": False}),
     "debug": ("debug", ["model.onnx", "int8"], {**ON_DATA, "engine": False}),
     "run": ("run", ["int8"], {"output": "outputs.npz", "simulate": True, **ON_DATA}),
