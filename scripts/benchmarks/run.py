@@ -96,7 +96,7 @@ def nodes_of(folder):
     return json.loads(Path(folder, "plan.json").read_text())["nodes"]
 
 
-def measure(name, precisions, peer, work):
+def measure(name, precisions, peer, work, more):
     stem = work / name
     model, data = f"{stem}.onnx", f"{stem}.calibration.npz"
 
@@ -116,6 +116,8 @@ def measure(name, precisions, peer, work):
         else:
             judged = in_child("quality", stem, f"{out}/model.onnx")
         yield f"trtamp {precision}", cost | judged | {"narrow %": 100 * manifest["multiply_adds"].get(precision, 0)}
+        if not more:
+            continue
         pin = next(name for name, each in nodes_of(out).items() if each["op"] in ("Conv", "MatMul"))
         yield f"trtamp {precision} again, with a pin", ours("compile", out, *options[:-1], f"--keep={pin}")[0]
         if precision == "int8":
@@ -142,6 +144,7 @@ def main():
     parser.add_argument("--sentences", help="a file with a sentence on each line, and after a tab its label, if any")
     parser.add_argument("--models", nargs="+", default=DEFAULT_MODELS, choices=[*IMAGE_MODELS, *TEXT_MODELS])
     parser.add_argument("--precisions", nargs="+", default=["int8", "fp16"], choices=["int8", "fp8", "fp16"])
+    parser.add_argument("--more", action="store_true", help="also time a second compile, and plain entropy calibration")
     parser.add_argument("--peer-python", help="a Python that has peer-requirements.txt; default: make one")
     parser.add_argument("--work", type=Path, default=ROOT / "build/benchmark", help="keeps the exported models")
     given = parser.parse_args()
@@ -170,7 +173,7 @@ def main():
             continue
         if not (given.work / f"{name}.onnx").exists():
             timed(peer, HERE / "peer.py", "export", name, source, given.work)
-        for title, row in measure(name, given.precisions, peer, given.work):
+        for title, row in measure(name, given.precisions, peer, given.work, given.more):
             cells = [f"{row[key]:.2f}" if isinstance(row.get(key), float) else str(row.get(key, "")) for key in columns]
             print(f"| {name} | {title} | {' | '.join(cells)} |", flush=True)
 
