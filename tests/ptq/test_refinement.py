@@ -36,7 +36,7 @@ def quantized(source, data=None, precision="int8", **options):
 def widened_again(source, result):
     """The same plan and weight edits with every node in FP32: what is left of refinement must be exact."""
     nodes = {name: each.replace(type="fp32") for name, each in result.plan.nodes.items()}
-    return convert(source, None, plan=result.plan.replace(nodes=nodes)).model
+    return convert(source, None, plan=result.plan.retyped(nodes)).model
 
 
 def spread_convs(between):
@@ -91,6 +91,14 @@ def test_an_outlier_channel_is_smoothed_into_the_norm_or_by_one_shared_mul(rest,
 def test_balancing_declines_around_a_pin_a_named_calibrator_or_an_output(options):
     result = quantized(spread_convs("h = Relu(c)"), **options)
     assert not [edit for edit in result.plan.edits if edit.role == "values"]
+
+
+def test_smoothing_lapses_once_every_layer_has_fallen_back():
+    source = spread_convs("h = Relu(c)")
+    result = quantized(source, tolerance="sqnr=50")
+    assert set(types(result).values()) == {"fp16"} and any(each.role == "values" for each in result.plan.edits)
+    found, plain = (weights(each.model) for each in (result, quantized(source, precision="fp16")))
+    assert {each.tobytes() for each in found.values()} == {each.tobytes() for each in plain.values()}
 
 
 def test_rare_peaks_that_carry_the_signal_are_not_clipped():

@@ -112,7 +112,8 @@ class WeightEdit(Record):
     - factors: multiply an activation just before its quantizer. The rounded weight has their inverse.
     - correction: replaces a bias, to make up for the rounding of `layer`.
 
-    All but the first kind lapse when their layer gets another format.
+    All but the first kind lapse when their layer gets another format. Values with a `type` are smoothing, and
+    lapse once nothing is quantized: they would only add rounding to weights that 16 bits may have held exactly.
     """
 
     node: str
@@ -172,12 +173,21 @@ class Plan(Document):
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
     def edits_in_force(self) -> Iterator[tuple[WeightEdit, np.ndarray]]:
+        smooths = any(each.is_quantized for each in self.nodes.values())
         for edit, values in zip(self.edits, self.edit_values, strict=True):
+            if edit.role == "values" and edit.type and not smooths:
+                continue
             layer = self.nodes.get(edit.layer or edit.node)
             # Factors and corrections belong to the rounded weight, which is input 1 of every refined layer.
             slot = edit.input if edit.role in ("integers", "scales") else 1
             if edit.role == "values" or (layer and layer.format_at(slot) == edit.type):
                 yield edit, values
+
+    def retyped(self, nodes: dict[str, Decision]) -> Self:
+        """With other types, and smoothed as it is now, so that both plans' inner tensors can be compared."""
+        smooths = any(each.is_quantized for each in self.nodes.values())
+        edits = (each.replace(type=None) if smooths and each.role == "values" else each for each in self.edits)
+        return self.replace(nodes=nodes, edits=tuple(edits))
 
     def with_edits(self, edits: dict[WeightEdit, np.ndarray]) -> Self:
         values = tuple(edits.values())

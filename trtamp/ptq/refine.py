@@ -169,7 +169,8 @@ class _Refiner:
                 if factors is not None:
                     self._apply(members[0], region, factors)
         self.result.edits |= {
-            WeightEdit(node=node.name, input=slot): each for (node, slot), each in self._constants.items()
+            WeightEdit(node=node.name, input=slot, type=task.precision): each
+            for (node, slot), each in self._constants.items()
         }
         readers = {name: [self._readers[each] for each in group] for name, group in siblings.items()}
         for name, maker in task.shortcuts.items():

@@ -40,7 +40,7 @@ def round_sequentially(source: Model, free: Container[str], samples: Samples, pr
     edits = dict(zip(plan.edits, plan.edit_values, strict=True))
     refined = {each.node for each in edits if each.role == "integers"}
     names = {name for name in refined if name in free and plan.nodes[name].is_quantized}
-    model = reference_model(lower(source, plan.replace(nodes={}, io_type=None)))
+    model = reference_model(lower(source, plan.retyped({}).replace(io_type=None)))
     siblings: dict[str, list[WeightedLayer]] = {}
     for node in (node for node in model.graph.nodes if node.name in names):
         if layer := as_layer(node):

@@ -105,7 +105,7 @@ class Objective:
 def float_network(blueprint: Blueprint) -> Network:
     plan = blueprint.plan
     nodes = {name: each.replace(type="fp32") for name, each in plan.nodes.items()}
-    return Network(replace(blueprint, plan=plan.replace(nodes=nodes))).requires_grad_(False).eval()
+    return Network(replace(blueprint, plan=plan.retyped(nodes))).requires_grad_(False).eval()
 
 
 def class_scores(model: Model) -> str:

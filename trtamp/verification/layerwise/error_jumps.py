@@ -18,7 +18,7 @@ from trtamp.verification.layerwise.trace import Tracer
 
 def tracer_for(model: Model, plan: Plan, typed: Model, feeds: Sequence[Feed]) -> Tracer:
     """For a plan's own result. The reference gets the plan's edits that keep values, so that their tensors agree."""
-    return Tracer(pair_tensors(lower(model, plan.replace(nodes={}, io_type=None)), typed), feeds)
+    return Tracer(pair_tensors(lower(model, plan.retyped({}).replace(io_type=None)), typed), feeds)
 
 
 def jumps(pairing: Pairing, noise: Mapping[str, float]) -> list[str]:
