@@ -189,7 +189,7 @@ class CompareOptions(PluginOptions, SimulatorOptions, DataOptions):
         OTHER,
         VERIFICATION,
         "how to judge an output: classes, multilabel, detection, segmentation, keypoints, embedding, "
-        "sequence, language or values; inferred by default",
+        "ranking, sequence, language or values; inferred by default",
         "[OUTPUT:]KIND",
         action="append",
         spell=task_specs,

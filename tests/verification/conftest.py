@@ -22,7 +22,7 @@ TAILS = {
 def verdict():
     """Holds given outputs against given FP32 ones. The graph is never run: it only says where they come from."""
 
-    def verdict(reference, candidate, tail="plain", inputs=None, labels=None, **options):
+    def verdict(reference, candidate, tail="plain", inputs=None, labels=None, precision="int8", **options):
         reference, candidate = (
             {"y": each} if isinstance(each, np.ndarray) else each for each in (reference, candidate)
         )
@@ -38,7 +38,7 @@ def verdict():
         def batches(arrays):
             return [{name: each[batch.positions] for name, each in arrays.items()} for batch in samples]
 
-        tolerance = parse_tolerance(CompareOptions(**options), "int8", list(reference))
+        tolerance = parse_tolerance(CompareOptions(**options), precision, list(reference))
         verifier = Verifier.of(
             Reference.kept(source, samples, trtamp.Progress(), batches(reference)), "given", tolerance, labels
         )

@@ -56,6 +56,8 @@ class OutputErrors(Report):
     top1: tuple[float, float] | None = None
     """With labels: FP32's accuracy and the candidate's."""
     perplexity_rise: float | None = None
+    saturates: bool = False
+    """It is a mask whose scores mostly lie far from the threshold, where their error changes no answer."""
     task_noise: float | None = None
     """The error as its task weighs it, where that differs from the plain one."""
     measures: tuple[Measure, ...] = ()

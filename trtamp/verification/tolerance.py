@@ -34,6 +34,8 @@ DEFAULT_SCORE = 0.99
 """The share of its task's score that each output must keep."""
 HEALTHY_DB: dict[Precision, float] = {"fp32": 60.0, "fp16": 35.0}
 """Below this, more than plain rounding is at work, and unseen inputs may fare worse."""
+_HEADROOM = 10.0
+"""A mask whose own checks would pass with so many times the error has room for those inputs too."""
 
 
 class Reading(NamedTuple):
@@ -71,7 +73,11 @@ class Tolerance:
         readings = [Reading(str(each), each.excess) for each in errors.measures]
         if errors.sqnr_db is not None and errors.kind != "integers" and (floor := HEALTHY_DB.get(self.precision)):
             text = f"SQNR in dB is {errors.sqnr_db:.4g}, below {floor:g}"
-            readings.append(Reading(text, _excess(errors.sqnr_db, floor, 0)))
+            excess = _excess(errors.sqnr_db, floor, 0)
+            if errors.saturates and self.precision == "fp16":
+                own = (each.excess for each in errors.measures if each.task in errors.tasks)
+                excess = min(excess, _HEADROOM * max(own, default=math.inf))
+            readings.append(Reading(text, excess))
         return readings
 
     def limits_for(self, name: str, errors: OutputErrors | None = None) -> Limits:

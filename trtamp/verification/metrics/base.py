@@ -56,6 +56,8 @@ class Metric(ABC):
     """A few samples hold most of it, and `interest` finds them."""
     has_one_unit = False
     """All of an output's values are the same kind of quantity, so a small channel needs no floor of its own."""
+    is_relative = False
+    """Only differences between samples matter, so one whose values lie near zero is not a quiet one."""
     lack: str | None = None
     """What the data would need to have for this metric to show anything."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trtamp.verification.chunks import Chunk
-from trtamp.verification.metrics.base import Check, Finding, Metric, Part, total
+from trtamp.verification.metrics.base import Check, Finding, Metric, Part, joined, total
 from trtamp.verification.metrics.scores import (
     ClassScores,
     above,
@@ -23,6 +23,8 @@ from trtamp.verification.survey import Survey
 _PRIOR = 4.0
 """Positives that are taken to be unchanged, so that one near the threshold does not decide for its class."""
 _FEWEST_POSITIVES = 8
+_SURE = 3.0  # the logit of 95%
+_SMALLEST_MASK = 0.1  # of the mean one; a smaller mask counts for less
 _MOSTLY_NEGATIVE = 0.25  # standard deviations; a softmax's logits have a mean near zero, or one winner in each row
 
 
@@ -92,17 +94,21 @@ class Multilabel(Metric):
         return told or not Mask.fits(survey, name, told)
 
     def observe(self, chunk: Chunk) -> Part:
-        rows = [
-            (class_rows(each, self._axis) if self._axis else each.reshape(-1, 1))[:, self._columns]
-            for each in chunk.pair(self._name)
-        ]
-        logits = rows if self._logits else list(map(logit, rows))
+        arrays = chunk.pair(self._name)
+        logits = list(map(self._as_logits, arrays))
         positives = [[above(each, cut) for each in logits] for cut in self._cuts]
-        part = {"tallies": np.stack([tally(*each) for each in positives])}
-        if self._sets:
-            unchanged = np.prod(1 - np.abs(positives[0][1] - positives[0][0]), 1)
-            part["sets"] = np.array([np.sum(1 - unchanged), len(unchanged)])
-        return part
+        by_sample = self._by_sample(*(each.reshape(len(arrays[0]), -1) for each in positives[0]))
+        return {"tallies": np.stack([tally(*each) for each in positives]), **by_sample}
+
+    def _as_logits(self, array: np.ndarray) -> np.ndarray:
+        rows = (class_rows(array, self._axis) if self._axis else array.reshape(-1, 1))[:, self._columns]
+        return rows if self._logits else logit(rows)
+
+    def _by_sample(self, before: np.ndarray, after: np.ndarray) -> Part:
+        if not self._sets:
+            return {}
+        unchanged = np.prod(1 - np.abs(after - before), 1)
+        return {"sets": np.array([np.sum(1 - unchanged), len(unchanged)])}
 
     def conclude(self, parts: Sequence[Part]) -> dict[str, Finding]:
         checks = []
@@ -125,10 +131,39 @@ class Mask(Multilabel):
     task = "segmentation"
     has_one_unit = True
     _F1_BUDGETS = 1.5  # an IoU of 97%, as for several classes
+    _saturates = False
+
+    @classmethod
+    def find(cls, survey: Survey, names: Sequence[str], told: bool) -> Iterator[Metric]:
+        for mask in super().find(survey, names, told):
+            assert isinstance(mask, Mask)
+            mask._saturates = _saturate([mask._as_logits(each) for each in survey.arrays(mask._name)])
+            # Without a Sigmoid, large values of either sign may as well be measurements.
+            mask.certain = told or (mask._saturates and survey.is_squashed(mask._name))
+            yield mask
 
     @classmethod
     def fits(cls, survey: Survey, name: str, told: bool) -> bool:
         return survey.reading(ClassScores.of, name) is None and is_one_channel(survey, name)
+
+    def _by_sample(self, before: np.ndarray, after: np.ndarray) -> Part:
+        return {"changed": np.abs(after - before).sum(1, np.float64), "areas": (before + after).sum(1, np.float64)}
+
+    def conclude(self, parts: Sequence[Part]) -> dict[str, Finding]:
+        """Large masks would hide what happens to small ones, so each sample also counts once."""
+        changed, areas = joined(parts, "changed"), joined(parts, "areas")
+        least = max(_SMALLEST_MASK * float(areas.mean()), _PRIOR)
+        loss = np.sum(changed / np.maximum(areas, least)) / max(np.minimum(areas / least, 1).sum(), 1)
+        mean = Check("the samples' mean F1 against FP32's masks", float(loss), self._F1_BUDGETS)
+        checks = super().conclude(parts)[self._name].checks
+        return {self._name: Finding([*checks, mean], {"saturates": self._saturates})}
+
+
+def _saturate(logits: Sequence[np.ndarray]) -> bool:
+    """Whether most scores on each side of the threshold are far from it, unlike those of a depth map or a picture."""
+    counts = sum(np.array([np.sum(x > 0), np.sum(x > _SURE), np.sum(x < 0), np.sum(x < -_SURE)]) for x in logits)
+    every, sure = np.reshape(counts, (2, 2)).T
+    return bool(np.all(sure > every / 2))
 
 
 def _top_cut(logits: np.ndarray) -> list[float]:

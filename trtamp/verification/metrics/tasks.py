@@ -15,6 +15,7 @@ from trtamp.verification.metrics.keypoints import Keypoints
 from trtamp.verification.metrics.language import Language
 from trtamp.verification.metrics.multilabel import Mask, Multilabel
 from trtamp.verification.metrics.ranking import MapRanks, Ranks
+from trtamp.verification.metrics.relevance import Relevance
 from trtamp.verification.metrics.segmentation import ClassMap, Segmentation
 from trtamp.verification.metrics.sequence import Sequences
 from trtamp.verification.metrics.tensor import TensorMetric
@@ -32,6 +33,7 @@ METRICS: tuple[type[Metric], ...] = (
     ClassMap,
     Mask,
     Multilabel,
+    Relevance,
     Embeddings,
 )
 """Where an output's kind is in doubt, each that fits applies."""
@@ -68,6 +70,7 @@ def find_metrics(survey: Survey, told: Mapping[str | None, str]) -> list[Metric]
     for each in floors:
         own = [other for other in found if each.outputs[0] in other.outputs]
         each.is_backstop, each.has_floors = any(other.certain for other in own), each.outputs[0] not in cache
+        each.is_relative = any(other.is_relative for other in own)
         is_sparse = any(other.has_sparse_evidence for other in own)  # most channels would be all background
         each.checks_channels = each.has_floors and not (is_sparse or any(other.has_one_unit for other in own))
     return [*floors, *found]

@@ -162,7 +162,7 @@ class TensorMetric(Metric):
                 np.quantile(power[power > 0] if power.any() else power, 0.2) / (1 - ninths - 0.84 * ninths**0.5) ** 3,
             )
             usual = np.maximum(usual, signal.mean())
-        own = np.where(power > 0, np.minimum(power, np.maximum(signal, usual)), usual)
+        own = np.where(power > 0, np.minimum(np.inf if self.is_relative else power, np.maximum(signal, usual)), usual)
         return np.maximum(own, self._least(sizes, float((signal / np.maximum(sizes, 1)).max())))
 
     def _channel_checks(self, parts: Sequence[Part]) -> tuple[list[Check], list[Check]]:
