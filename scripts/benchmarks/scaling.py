@@ -11,7 +11,7 @@ import run as harness
 
 TOKENS = 16
 SIZES = {  # blocks of six nodes, their width, and samples
-    "tiny": (1, 32, 8),
+    "tiny": (1, 32, 32),
     "usual": (50, 384, 256),
     "10x nodes": (500, 128, 256),
     "10x weights": (50, 1216, 256),

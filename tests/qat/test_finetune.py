@@ -199,6 +199,7 @@ def test_what_cannot_be_trained_is_named_before_training(torch, layer, message):
     [
         ({"data": None}, InputError, "Give --data"),
         ({"data": normal(1, 32)}, InputError, "No sample is left"),
+        ({"data": normal(16, 32), "tolerance": None}, InputError, "does not learn from, and has 4"),
         ({"steps": 0}, InputError, "--steps is 0"),
         ({"minutes": float("nan")}, InputError, "--minutes is nan"),
         ({"sparsity": "1:4"}, InputError, "Choose from 2:4"),

@@ -13,6 +13,7 @@ from trtamp.artifacts.plan import Plan
 from trtamp.artifacts.verification import Verification, decibels
 from trtamp.compiler.data_split import split_data
 from trtamp.compiler.driver import compile_model
+from trtamp.compiler.evidence import FEWEST_SAMPLES
 from trtamp.compiler.request import Request
 from trtamp.config import configurable
 from trtamp.data.labels import read_labels
@@ -160,6 +161,11 @@ class _Finetuning:
                     "No sample is left to judge the training on. Give more --data, or --eval-data with other samples."
                 )
             self.learning, self.validation = data_split.calibration, data_split.validation
+            if self.tolerance.has_default_checks and (count := self.validation.distinct) < FEWEST_SAMPLES:
+                raise InputError(
+                    f"Judging the training needs {FEWEST_SAMPLES} distinct samples that it does not learn from, and "
+                    f"has {count}. Give --data with a few hundred, of which a quarter is held out, or more --eval-data."
+                )
             # Labels that merely come with the data verify, as in a compile, and do not train.
             self.labels = None if options.labels is None else data_split.labels
             if self.options.eval_labels is not None:
