@@ -172,8 +172,12 @@ class Plan(Document):
         )
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
+    @property
+    def keeps_smoothing(self) -> bool:
+        return any(each.is_quantized for each in self.nodes.values())
+
     def edits_in_force(self) -> Iterator[tuple[WeightEdit, np.ndarray]]:
-        smooths = any(each.is_quantized for each in self.nodes.values())
+        smooths = self.keeps_smoothing
         for edit, values in zip(self.edits, self.edit_values, strict=True):
             if edit.role == "values" and edit.type and not smooths:
                 continue
@@ -185,7 +189,7 @@ class Plan(Document):
 
     def retyped(self, nodes: dict[str, Decision]) -> Self:
         """With other types, and smoothed as it is now, so that both plans' inner tensors can be compared."""
-        smooths = any(each.is_quantized for each in self.nodes.values())
+        smooths = self.keeps_smoothing
         edits = (each.replace(type=None) if smooths and each.role == "values" else each for each in self.edits)
         return self.replace(nodes=nodes, edits=tuple(edits))
 

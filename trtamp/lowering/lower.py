@@ -87,6 +87,11 @@ def lower(source: Model, plan: Plan) -> Model:
     return model
 
 
+def lower_untyped(source: Model, plan: Plan) -> Model:
+    """In the source's types, with the plan's edits that keep values, so that its tensors are the typed model's."""
+    return lower(source, plan.retyped({}).replace(io_type=None))
+
+
 def fit_for_tensorrt(model: Model, plugins: bool) -> None:
     """The last edits that any typed graph needs before it is built. They keep its values."""
     (address_plugin_nodes if plugins else expand_plugin_nodes)(model)

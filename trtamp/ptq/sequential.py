@@ -13,7 +13,7 @@ from trtamp.artifacts.plan import Plan, WeightEdit
 from trtamp.data.samples import Samples
 from trtamp.graph.model import Model
 from trtamp.graph.weighted_layer import WeightedLayer, as_layer
-from trtamp.lowering.lower import lower
+from trtamp.lowering.lower import lower_untyped
 from trtamp.numerics import FORMATS, FP32, INT4, Precision
 from trtamp.progress import Progress
 from trtamp.ptq.compensation import Compensator, Rounded
@@ -40,7 +40,7 @@ def round_sequentially(source: Model, free: Container[str], samples: Samples, pr
     edits = dict(zip(plan.edits, plan.edit_values, strict=True))
     refined = {each.node for each in edits if each.role == "integers"}
     names = {name for name in refined if name in free and plan.nodes[name].is_quantized}
-    model = reference_model(lower(source, plan.retyped({}).replace(io_type=None)))
+    model = reference_model(lower_untyped(source, plan))
     siblings: dict[str, list[WeightedLayer]] = {}
     for node in (node for node in model.graph.nodes if node.name in names):
         if layer := as_layer(node):

@@ -11,14 +11,14 @@ from collections.abc import Mapping, Sequence
 from trtamp.artifacts.plan import Plan
 from trtamp.data.batch_layout import Feed
 from trtamp.graph.model import Model
-from trtamp.lowering.lower import lower
+from trtamp.lowering.lower import lower_untyped
 from trtamp.verification.layerwise.match_tensors import Pairing, pair_tensors
 from trtamp.verification.layerwise.trace import Tracer
 
 
 def tracer_for(model: Model, plan: Plan, typed: Model, feeds: Sequence[Feed]) -> Tracer:
-    """For a plan's own result. The reference gets the plan's edits that keep values, so that their tensors agree."""
-    return Tracer(pair_tensors(lower(model, plan.retyped({}).replace(io_type=None)), typed), feeds)
+    """For a plan's own result."""
+    return Tracer(pair_tensors(lower_untyped(model, plan), typed), feeds)
 
 
 def jumps(pairing: Pairing, noise: Mapping[str, float]) -> list[str]:
