@@ -89,12 +89,20 @@ def verdict(model, feed, expected, precision, allows):
     return "WRONG" if checked else "builds, with no independent runtime", result.summary()
 
 
+def has_declared_shapes(model, outputs):
+    declared = ([dim.dim_value for dim in each.type.tensor_type.shape.dim] for each in model.graph.output)
+    pairs = zip(declared, outputs, strict=True)
+    return all(list(np.shape(each)) == shape for shape, each in pairs if shape and all(shape))
+
+
 def examine(case):
     name, model, feed = case
     try:
         expected = on_runtime(model, feed)
     except Exception:
         return name, {}
+    if not has_declared_shapes(model, expected):  # ONNX Runtime is wrong, as it is for a dilated pool with SAME padding
+        expected = on_reference(model, feed)
     found = {"bare parser": ("builds" if engine_of(model, feed) else "does not build", "")}
     return name, found | {title: verdict(model, feed, expected, *run) for title, run in RUNS.items()}
 
